@@ -1,10 +1,11 @@
 """A chat backend on Flask, whose worker threads share one runtime.
 
-SECRET_KEY=... GREENROOM_MODEL=anthropic:MODEL python flask_app.py
+SECRET_KEY=... GREENROOM_MODEL=anthropic:MODEL python examples/flask_app.py
 curl -b jar -c jar localhost:5000/chat --json '{"text": "Hello", "key": "1"}'
 """
 
 import json
+import logging
 import os
 import secrets
 from collections.abc import Iterator
@@ -64,5 +65,6 @@ def create_app(ai: sync.Runtime, secret_key: str) -> Flask:
 
 
 if __name__ == "__main__":
+    logging.basicConfig()
     with sync.open_runtime(store="sqlite:///flask.db") as ai:
         create_app(ai, os.environ["SECRET_KEY"]).run()

@@ -1,9 +1,10 @@
 """A Discord bot, on discord.py. It answers direct messages and mentions. Tell it "stop" to stop.
 
-DISCORD_TOKEN=... GREENROOM_MODEL=anthropic:MODEL python discord_bot.py
+DISCORD_TOKEN=... GREENROOM_MODEL=anthropic:MODEL python examples/bots/discord_bot.py
 """
 
 import asyncio
+import logging
 import os
 import re
 from typing import Any
@@ -64,4 +65,5 @@ async def main(token: str, providers: Any = None) -> None:
 
 
 if __name__ == "__main__":
+    logging.basicConfig()
     asyncio.run(main(os.environ["DISCORD_TOKEN"]))

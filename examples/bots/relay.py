@@ -133,7 +133,9 @@ class Relay:
                 raise
             yield f"{text}\n\n(Stopped.)"
         except greenroom.GreenroomError as error:
-            log.warning("Turn %s failed: %s", run.turn_id, type(error).__name__)
+            # This one tells what to set up. A provider's error may quote the prompt.
+            cause = error if isinstance(error, greenroom.NoProviderError) else type(error).__name__
+            log.warning("Turn %s failed: %s", run.turn_id, cause)
             yield f"{text}\n\n(That did not work. Please try again.)"
         else:
             yield text.strip() or "(No answer.)"

@@ -1,12 +1,14 @@
 """A Slack bot, on Bolt in Socket Mode. It answers direct messages, and mentions in their thread.
 
-SLACK_BOT_TOKEN=... SLACK_APP_TOKEN=... GREENROOM_MODEL=anthropic:MODEL python slack_bot.py
+export SLACK_BOT_TOKEN=... SLACK_APP_TOKEN=...
+GREENROOM_MODEL=anthropic:MODEL python examples/bots/slack_bot.py
 
 Tell it "stop" to stop.
 """
 
 import asyncio
 import html
+import logging
 import os
 from typing import Any
 
@@ -98,4 +100,5 @@ async def main(client: AsyncWebClient, app_token: str, providers: Any = None) ->
 
 
 if __name__ == "__main__":
+    logging.basicConfig()
     asyncio.run(main(AsyncWebClient(os.environ["SLACK_BOT_TOKEN"]), os.environ["SLACK_APP_TOKEN"]))

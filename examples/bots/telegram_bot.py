@@ -1,9 +1,10 @@
 """A Telegram bot, on aiogram.
 
-TELEGRAM_TOKEN=... GREENROOM_MODEL=anthropic:MODEL python telegram_bot.py
+TELEGRAM_TOKEN=... GREENROOM_MODEL=anthropic:MODEL python examples/bots/telegram_bot.py
 """
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -87,4 +88,5 @@ async def main(bot: Bot, providers: Any = None) -> None:
 
 
 if __name__ == "__main__":
+    logging.basicConfig()
     asyncio.run(main(Bot(os.environ["TELEGRAM_TOKEN"])))
