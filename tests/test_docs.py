@@ -1,27 +1,50 @@
 """Runs the Python in the README and the manual, so that it stays true."""
 
 import ast
+import importlib
 import inspect
 import re
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
 import trio
+from fastapi.testclient import TestClient
 
 import greenroom
-from greenroom.testing import Scripted
+import greenroom.aio
+from greenroom.actors.options import ConversationOptions
+from greenroom.providers import Agent, Anthropic, Local, OpenAIChat, OpenAIResponses
+from greenroom.server import chat_app
+from greenroom.testing import HANG, Scripted
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    page for folder in (".", "docs", "examples") for page in sorted(ROOT.glob(f"{folder}/*.md"))
+]
 BLOCK = re.compile(r"(?:<!-- ([a-z ]+) -->\n+)?^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def pages(wanted=lambda text: True):
     return pytest.mark.parametrize(
-        "page", [page for page in PAGES if wanted(page.read_text())], ids=lambda page: page.name
+        "page",
+        [page for page in PAGES if wanted(page.read_text())],
+        ids=lambda page: str(page.relative_to(ROOT)),
     )
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def example(page, holding):
+    """The block of that page which has `holding` in it."""
+    blocks = BLOCK.findall((ROOT / "docs" / page).read_text())
+    [source] = [source for _, source in blocks if holding in source]
+    return compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 
 
 @pages(BLOCK.search)
@@ -44,10 +67,53 @@ async def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
 
 
 @pages()
-def test_the_files_and_tests_that_a_page_names_exist(page):
+def test_the_files_headings_and_tests_that_a_page_names_exist(page):
     text = BLOCK.sub("", page.read_text())
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests, name
+
+
+def test_the_manual_names_everything_public():
+    names = set(ConversationOptions.__annotations__)
+    for module in ("", ".aio", ".sync", ".events", ".parts", ".providers", ".server", ".testing"):
+        names.update(importlib.import_module(f"greenroom{module}").__all__)
+    functions = [greenroom.open_runtime, greenroom.Limits, greenroom.MCPServer, chat_app]
+    functions += [Agent, Anthropic, Local, OpenAIChat, OpenAIResponses]
+    for kind in (greenroom.Runtime, greenroom.Conversation, greenroom.Run):
+        members = {name: value for name, value in vars(kind).items() if name[0] != "_"}
+        names.update(members)
+        functions += filter(callable, members.values())
+    for function in functions:
+        names.update(inspect.signature(function).parameters)
+
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    code = re.findall(r"```.*?```|`[^`\n]+`", manual, re.DOTALL)
+    assert names - set(re.findall(r"\w+", " ".join(code))) <= {"self", "recipe"}  # Private.
+
+
+async def test_the_loop_for_start_up_resumes_past_one_page_and_waits_for_no_turn(tmp_path):
+    store, limits = f"sqlite:///{tmp_path}/chats.db", greenroom.Limits(drain=0)
+    async with greenroom.open_runtime([Scripted(HANG)], store=store, limits=limits) as ai:
+        sent = [ai.conversation(str(number)).send("Hello") for number in range(101)]
+        for run in sent:
+            await run.accepted()
+
+    async with greenroom.open_runtime([Scripted(HANG)], store=store, limits=limits) as ai:
+        names = {"ai": ai, "greenroom": greenroom}
+        await eval(example("recovery.md", "resume_all"), names)
+        assert {run.turn_id for run in names["runs"]} == {run.turn_id for run in sent}
+
+
+def test_the_route_for_a_web_framework_streams_an_answer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    opener = partial(greenroom.aio.open_runtime, [Scripted()])
+    monkeypatch.setattr(greenroom.aio, "open_runtime", opener)
+    names = {}
+    exec(example("asyncio-and-threads.md", "FastAPI"), names)
+    with TestClient(names["app"]) as web:
+        assert web.post("/chat/1", params={"text": "Hello"}).json() == {"text": "Hello"}
