@@ -41,7 +41,7 @@ class Link(ABC):
         """The one value that the query gives, if any."""
 
     @abstractmethod
-    def write(self, deadline: float, arguments: list[str]) -> bool:
+    def write(self, deadline: float, writes: Sequence[Write]) -> bool:
         """Run the routine. False, with nothing done, if another writer got in the way."""
 
     @abstractmethod
@@ -70,7 +70,7 @@ class SQLConnection(Connection):
         self._reader, self._writer = link(), link()
         self._reading, self._writing = Worker(), Worker()
         self._batchers: list[Batcher[Any, Any]] = []
-        self._commits = self._batcher(self._commit_all)
+        self._commits = self._batcher(partial(self._writing.call, self._commit_all))
         self._scrubs = self._batcher(self._scrub_all)
         self._roll_calls = self._batcher(self._alive_all)
         self._versions = self._lookup(dialect.version())
@@ -102,15 +102,12 @@ class SQLConnection(Connection):
         applied: bool = await self._commits.ask(write, write.size)
         return applied
 
-    async def _commit_all(self, writes: list[Write]) -> list[bool]:
+    def _commit_all(self, writes: list[Write]) -> list[bool]:
         """A batch is applied whole or not at all. So drop the changes that lost, and go again."""
         deadline, left = self._deadline(), dict(enumerate(writes))
-        moved = self._dialect.array("n", f"({self._dialect.moved(self._dialect.parameter(1))}) m")
-        while left:
-            arguments = rows.arguments(list(left.values()))
-            if await self._writing.call(self._writer.write, deadline, arguments):
-                break
-            losers = await self._writing.call(self._writer.read, deadline, moved, arguments[0])
+        while left and not self._writer.write(deadline, list(left.values())):
+            expected = rows.encode([row for write in left.values() for row in write.expected])
+            losers = self._writer.read(deadline, self._dialect.losers(), expected)
             places = list(left)
             for n in rows.decode(losers or "[]"):
                 del left[places[n]]

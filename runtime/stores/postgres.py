@@ -1,7 +1,7 @@
 """The store that keeps conversations in PostgreSQL, where many machines can share them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from urllib.parse import unquote
 
@@ -11,7 +11,7 @@ from greenroom.providers.errors import ArgumentError, StoreError
 from .database import Link, SQLConnection, check_format
 from .postgres_presence import NODES, PostgresPresence
 from .postgres_session import Refused, Session, settings_from
-from .rows import SETS
+from .rows import SETS, Write, arguments
 from .sql import FORMAT, Dialect
 
 _OWN = re.compile(r"(?<=[?&])(schema|direct_host|direct_port)=([^&]*)(?:&|$)")
@@ -139,9 +139,9 @@ class _Link(Link):
     def read(self, deadline: float, sql: str, *parameters: object) -> str | None:
         return self._session.read(deadline, sql, *parameters)
 
-    def write(self, deadline: float, arguments: list[str]) -> bool:
+    def write(self, deadline: float, writes: Sequence[Write]) -> bool:
         try:
-            return self._session.run(deadline, self._call, *arguments) == "t"
+            return self._session.run(deadline, self._call, *arguments(writes, bytes.decode)) == "t"
         except Refused as refusal:
             # Class 40 is a deadlock or a failure to serialise.
             if refusal.state.startswith("40") or refusal.constraint == "conversations_pkey":

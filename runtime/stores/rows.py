@@ -3,12 +3,13 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 from attrs import Factory, define, fields
 
+from greenroom.actors.records import Head
 from greenroom.actors.store import Change
 from greenroom.providers import serial
 from greenroom.providers.data import JSON, freeze
@@ -51,11 +52,15 @@ def user_key(user_id: str | None) -> str | None:
     return hashlib.sha256(key(user_id).encode()).hexdigest()[:32]
 
 
-def encode(data: JSON) -> str:
+def _document(data: JSON) -> bytes:
     try:
-        return msgspec.json.encode(data).decode()
+        return msgspec.json.encode(data)
     except UnicodeEncodeError:
-        return msgspec.json.encode(freeze(data)).decode()
+        return msgspec.json.encode(freeze(data))
+
+
+def encode(data: JSON) -> str:
+    return _document(data).decode()
 
 
 def decode(text: str) -> JSON:
@@ -81,7 +86,7 @@ def file_parts(messages: Iterable[JSON]) -> list[JSON]:
 
 @define
 class Write:
-    """The sets of rows that `Dialect.steps` reads."""
+    """The sets of rows that `Dialect.steps` reads. A document is a row's last cell, as bytes."""
 
     expected: Rows = Factory(list)
     created: Rows = Factory(list)
@@ -98,18 +103,19 @@ class Write:
 
     @property
     def size(self) -> int:
-        return sum([len(row[-1]) for row in self.appended + self.queued + self.attached])
+        large = self.created + self.updated + self.appended + self.queued + self.attached
+        return sum([len(row[-1]) for row in large])
 
-    def message(self, message: Message) -> tuple[str | None, str | None, str]:
+    def message(self, message: Message) -> tuple[str | None, str | None, bytes]:
         """The columns that history and inbox share. A file's `url` gives way to its digest."""
         data, urls = serial.dump(message), {}
         for part in data["parts"]:
             if part["type"] == "file":
-                url = encode(part.pop("url"))
-                part["digest"] = hashlib.sha256(url.encode()).hexdigest()
+                url = _document(part.pop("url"))
+                part["digest"] = hashlib.sha256(url).hexdigest()
                 urls[part["digest"]] = url
         self.attached += urls.items()
-        return user_key(message.user_id), encode(list(urls)) if urls else None, encode(data)
+        return user_key(message.user_id), encode(list(urls)) if urls else None, _document(data)
 
 
 SETS = [field.name for field in fields(Write)]
@@ -122,9 +128,7 @@ def write_for(change: Change) -> Write:
         if change.expected is not None:
             write.erased = write.cleared = [(name,)]
         return write
-    body = encode(serial.dump(head))
-    row = (name, head.version, user_key(head.user_id), head.used_at, int(bool(head.line)), body)
-    (write.created if change.expected is None else write.updated).append(row)
+    (write.created if change.expected is None else write.updated).append((name, *_head(head)))
     if change.clear:
         write.cleared.append((name,))
     for message_id in change.remove:
@@ -137,15 +141,29 @@ def write_for(change: Change) -> Write:
     for message in change.inbox_add:
         write.queued.append((name, key(message.metadata["turn_id"]), *write.message(message)))
     for turn_id, receipt in {receipt.turn_id: receipt for receipt in change.receipts}.items():
-        write.receipted.append((name, key(turn_id), encode(serial.dump(receipt))))
+        write.receipted.append((name, key(turn_id), _document(serial.dump(receipt))))
     return write
 
 
-def arguments(writes: Sequence[Write]) -> list[str]:
-    """The routine's arguments for a batch. Keys are sorted, so that writers lock in one order."""
-    sets = {name: [row for write in writes for row in getattr(write, name)] for name in SETS}
+def _head(head: Head) -> tuple[str, str | None, int, int, bytes]:
+    data = serial.dump(head)
+    if "metadata" in data:  # Last, where it does not shift when the rest changes in length.
+        data["metadata"] = data.pop("metadata")
+    return head.version, user_key(head.user_id), head.used_at, int(bool(head.line)), _document(data)
+
+
+def arguments(writes: Sequence[Write], cell_for: Callable[[bytes], JSON]) -> list[str]:
+    """The routine's arguments for a batch, with `cell_for` each document in its place."""
+    sets: dict[str, Rows] = {name: [] for name in SETS}
+    for write in writes:
+        for name, rows in sets.items():
+            rows += getattr(write, name)
+    # Keys are sorted, so that writers lock in one order.
     sets["created"].sort()
     if files := sets["attached"]:
         sets["used"] = sorted(Counter(digest for digest, _ in files).items())
         sets["attached"] = list(dict(files).items())
-    return [encode(rows) for rows in sets.values()]
+    for rows in sets.values():
+        if rows and type(rows[0][-1]) is bytes:
+            rows[:] = [(*row[:-1], cell_for(row[-1])) for row in rows]
+    return [encode(rows) if rows else "[]" for rows in sets.values()]

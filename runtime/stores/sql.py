@@ -8,6 +8,8 @@ no lock is ever held while Python runs, or waits for the interpreter.
 from abc import ABC, abstractmethod
 
 FORMAT = 1
+DOCUMENTS = ("head", "body", "url")
+"""The columns that hold JSON, and with it all that people wrote. Each is the last of its table."""
 
 
 class Dialect(ABC):
@@ -43,10 +45,6 @@ class Dialect(ABC):
     @abstractmethod
     def on_delete(self, table: str, when: str, body: str) -> str:
         """A statement that creates a trigger."""
-
-    def erasable(self, text: str) -> str:
-        """The JSON `text` in the form that it is stored in, as the last column of its table."""
-        return text
 
     def schema(self) -> list[str]:
         t, key = self.prefix, self.key
@@ -85,6 +83,10 @@ class Dialect(ABC):
         return f"""SELECT n FROM {self.rows(array, "id version")} WHERE r.version <>
             coalesce((SELECT version FROM {self.prefix}conversations WHERE id = r.id), '')"""
 
+    def losers(self) -> str:
+        """The indexes of those rows of the first parameter that have `moved`."""
+        return self.array("n", f"({self.moved(self.parameter(1))}) m")
+
     def steps(self, argument: str) -> list[tuple[str, str]]:
         """What the routine does once no head has moved: statements, each with the set it reads.
 
@@ -96,13 +98,12 @@ class Dialect(ABC):
             # Most sets are empty, and SQLite would still build a table for each.
             return f"{argument}{name} <> '[]'"
 
-        def insert(name: str, table: str, columns: str, conflict: str = "") -> tuple[str, str]:
-            names = columns.replace("#", "").split()
-            values = [self.erasable(n) if n in ("head", "body", "url") else n for n in names]
+        def insert(name: str, table: str, columns: str, rest: str = "") -> tuple[str, str]:
+            names = ", ".join(columns.replace("#", "").split())
             return name, (
-                f"""INSERT INTO {t}{table} ({", ".join(names)})
-                SELECT {", ".join(values)} FROM {self.rows(argument + name, columns)}
-                WHERE {given(name)} ORDER BY n {conflict}"""
+                f"""INSERT INTO {t}{table} ({names})
+                SELECT {names} FROM {self.rows(argument + name, columns)}
+                WHERE {given(name)} {rest}"""
             )
 
         def delete(name: str, table: str, columns: str) -> tuple[str, str]:
@@ -116,14 +117,15 @@ class Dialect(ABC):
         anew = ", ".join(f"{name} = excluded.{name}" for name in head.replace("#", "").split()[1:])
         return [
             # A plain insert, so that only one of two that create a conversation can win.
-            insert("created", "conversations", head),
+            insert("created", "conversations", head, "ORDER BY n"),
             insert("updated", "conversations", head, f"ON CONFLICT (id) DO UPDATE SET {anew}"),
             # Before the removals, so that a file outlives its move from inbox to history.
             insert(
                 "used",
                 "file_uses",
                 "digest #uses",
-                "ON CONFLICT (digest) DO UPDATE SET uses = file_uses.uses + excluded.uses",
+                "ORDER BY n ON CONFLICT (digest)"
+                " DO UPDATE SET uses = file_uses.uses + excluded.uses",
             ),
             insert("attached", "files", "digest url", "ON CONFLICT DO NOTHING"),
             delete("erased", "conversations", "id"),
@@ -133,7 +135,7 @@ class Dialect(ABC):
             delete("removed", "messages", "conversation id"),
             delete("dropped", "inbox", "conversation turn_id"),
             insert("appended", "messages", "conversation #system #position id user_key files body"),
-            insert("queued", "inbox", "conversation turn_id user_key files body"),
+            insert("queued", "inbox", "conversation turn_id user_key files body", "ORDER BY n"),
             insert(
                 "receipted",
                 "receipts",

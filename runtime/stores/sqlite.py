@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -14,8 +14,8 @@ from greenroom.providers.errors import ArgumentError, StoreError
 
 from .batch import Outage
 from .database import Link, SQLConnection, check_format
-from .rows import SETS
-from .sql import FORMAT, Dialect
+from .rows import SETS, Write, arguments
+from .sql import DOCUMENTS, FORMAT, Dialect
 from .sqlite_presence import FolderPresence
 
 T = TypeVar("T")
@@ -67,8 +67,14 @@ class _SQLite(Dialect):
         return f"?{number}"
 
     def rows(self, array: str, columns: str) -> str:
+        def cell(n: int, name: str) -> str:
+            if name not in DOCUMENTS:
+                return f"json_extract(value, '$[{n}]')"
+            span = f"json_extract(value, '$[{n}][0]'), json_extract(value, '$[{n}][1]')"
+            return f"CAST(substr(NEW.documents, {span}) AS TEXT)"
+
         names = columns.replace("#", "").split()
-        cells = ", ".join(f"json_extract(value, '$[{n}]') AS {c}" for n, c in enumerate(names))
+        cells = ", ".join(f"{cell(n, name)} AS {name}" for n, name in enumerate(names))
         return f"(SELECT key AS n, {cells} FROM json_each({array})) r"
 
     def strings(self, array: str) -> str:
@@ -85,24 +91,36 @@ class _SQLite(Dialect):
             f"CREATE TRIGGER {table}_deleted AFTER DELETE ON {table} WHEN {when} BEGIN {body} END"
         )
 
-    def erasable(self, text: str) -> str:
+
+class _Documents(bytearray):
+    """A batch's documents end to end. Inside its JSON, each would be escaped, parsed and copied."""
+
+    def add(self, document: bytes) -> tuple[int, int]:
+        """Returns its span, for `substr`."""
         # `secure_delete` zeroes a row, but not the copies left behind when rows were moved between
         # pages. Overflow pages never move. Leading spaces make the text fill a whole number of
         # them, and then none of it lies in the row's own page.
-        least = f"length(CAST({text} AS BLOB)) + {_LOCAL + _OVERFLOW - 1}"
-        return f"printf('%*s', ({least}) / {_OVERFLOW} * {_OVERFLOW}, {text})"
+        least = len(document) + _LOCAL
+        # Of a row that keeps its size, SQLite writes only the pages that differ. So a large head
+        # gets room to vary in, of under 1%.
+        unit = _OVERFLOW * (1 + least // 65_536)
+        start, length = len(self) + 1, least + -least % unit
+        self.extend(b" " * (length - len(document)))
+        self.extend(document)
+        return start, length
 
 
 _SQL = _SQLite()
+_ARGUMENTS = [*SETS, "documents"]
 # SQLite has no stored routines, but a trigger on a view does as well.
 _ROUTINE = f"""
-    CREATE TEMP VIEW batch ({", ".join(SETS)}) AS SELECT {", ".join(["NULL"] * len(SETS))};
+    CREATE TEMP VIEW batch AS SELECT {", ".join(f"NULL AS {name}" for name in _ARGUMENTS)};
     CREATE TEMP TRIGGER apply INSTEAD OF INSERT ON batch BEGIN
         SELECT RAISE(ABORT, 'moved') WHERE EXISTS ({_SQL.moved("NEW.expected")});
         {"".join(f"{statement};" for _, statement in _SQL.steps("NEW."))}
     END;
 """
-_CALL = f"INSERT INTO batch VALUES ({', '.join('?' * len(SETS))})"
+_CALL = f"INSERT INTO batch VALUES ({', '.join('?' * len(_ARGUMENTS))})"
 
 
 class _Link(Link):
@@ -149,10 +167,13 @@ class _Link(Link):
         found = self._patiently(deadline, lambda db: db.execute(sql, parameters).fetchone())
         return found[0] if found else None
 
-    def write(self, deadline: float, arguments: list[str]) -> bool:
+    def write(self, deadline: float, writes: Sequence[Write]) -> bool:
+        documents = _Documents()
+        given = [*arguments(writes, documents.add), documents]
+
         def call(db: sqlite3.Connection) -> bool:
             try:
-                db.execute(_CALL, arguments)
+                db.execute(_CALL, given)
             except sqlite3.IntegrityError as error:
                 if error.sqlite_errorname == "SQLITE_CONSTRAINT_TRIGGER":
                     return False

@@ -10,9 +10,11 @@ import pytest
 import trio
 from attrs import evolve
 
+import greenroom
 from greenroom.providers.errors import ArgumentError, StoreError
 from greenroom.providers.messages import FilePart, Message
 from greenroom.stores.sqlite import SQLiteStore
+from greenroom.testing import Scripted
 from tests.storage import change, connected, on_disk, said, texts, write
 
 
@@ -94,6 +96,22 @@ async def test_an_attachment_is_stored_once_and_its_room_is_used_again(path):
             for name in "12345":
                 await write(db, name, clear=True)
     assert 1_000_000 < path.stat().st_size < 1_200_000
+
+
+@pytest.mark.parametrize("size", range(200_000, 200_500, 100))
+async def test_large_metadata_is_not_written_again_until_it_changes(path, size):
+    log = path.with_name("chats.db-wal")
+    async with greenroom.open_runtime([Scripted()], store=SQLiteStore(path)) as ai:
+        convo = ai.conversation("c", metadata={"note": "secret".center(size)})
+        await convo.send("Hello").text()
+        before = log.stat().st_size
+        for _ in range(5):
+            await convo.send("Again").text()
+        assert log.stat().st_size - before < size
+
+        await ai.conversation("c", metadata={"note": "public".center(size)}).clear_history()
+        assert b"secret" not in on_disk(path)
+        assert (await ai.conversation("c").to_json())["metadata"]["note"].strip() == "public"
 
 
 def newer(path):
