@@ -30,7 +30,8 @@ from greenroom.providers.log import log
 from greenroom.providers.shared import Shared
 from greenroom.providers.specs import beside
 
-from . import collector, sigterm
+from . import sigterm
+from .collector import collector
 from .runtime import Runtime
 from .stores import store_for
 from .supervisor import Supervisor
@@ -172,7 +173,7 @@ class _Life:
         if self._on_sigterm:
             unloading = sigterm.unloading(partial(token.run_sync_soon, self._terminated.set))
         try:
-            with trio.CancelScope(shield=True), unloading, collector.relaxed():
+            with trio.CancelScope(shield=True), unloading, collector.paced():
                 await self._serve()
             return
         except BaseExceptionGroup as group:

@@ -17,6 +17,8 @@ from greenroom.actors.mailbox import Mail
 from greenroom.actors.store import Signal
 from greenroom.providers.errors import AbortError, ArgumentError
 
+from .collector import collector
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -152,6 +154,7 @@ class Supervisor:
             if now >= next_round:
                 next_round = now + _ROUND
                 self.host.gates.sweep()
+                collector.pace()
                 for actor in self._busy:
                     actor.check_in()
 

@@ -94,12 +94,12 @@ async def test_idle_conversations_are_unloaded_by_count_and_by_time(autojump_clo
         assert model.requests[-1].texts == ["b", "b", "again"]
 
 
-async def test_the_collector_is_relaxed_only_meanwhile_and_only_from_its_default():
+async def test_the_collector_is_paced_only_meanwhile_and_only_from_its_default():
     default = gc.get_threshold()
     async with open_runtime():
         async with open_runtime():
             pass
-        assert gc.get_threshold()[0] > default[0]
+        assert gc.get_threshold() != default
     assert gc.get_threshold() == default
     gc.set_threshold(123)
     try:
@@ -107,6 +107,25 @@ async def test_the_collector_is_relaxed_only_meanwhile_and_only_from_its_default
             assert gc.get_threshold()[0] == 123
     finally:
         gc.set_threshold(*default)
+
+
+@pytest.mark.parametrize("garbage", [False, True])
+async def test_the_whole_heap_is_walked_only_once_it_has_grown(garbage, autojump_clock):
+    def full_collections():
+        return gc.get_stats()[2]["collections"]
+
+    gc.collect()
+    async with open_runtime():
+        before, objects = full_collections(), 0
+        enough = 2 * sys.getallocatedblocks() + 3_000_000
+        while objects < enough and full_collections() == before:
+            aged = [[] for _ in range(250_000)]
+            for each in aged:
+                each.append(each if garbage else None)
+            objects += len(aged)
+            del aged, each
+            await trio.sleep(5)
+        assert (full_collections() > before) == garbage
 
 
 async def test_a_key_in_the_environment_is_not_spent_unasked(monkeypatch):
