@@ -1,7 +1,7 @@
 """One task that reads for every streaming response, so that a delta wakes only its readers."""
 
 import contextvars
-import selectors
+import select
 import socket
 from collections.abc import Callable
 
@@ -15,69 +15,84 @@ stopped does not wait behind thousands of reads at each of its steps.
 """
 
 
+class _Waiter:
+    __slots__ = ("context", "error", "read", "task")
+
+    def __init__(self, read: Callable[[], bool]) -> None:
+        self.read = read
+        self.task = trio.lowlevel.current_task()
+        self.context = contextvars.copy_context()
+        self.error: Exception | None = None
+
+
 class Poller:
+    """It needs Linux's epoll. Elsewhere each task reads for itself, which costs a task switch."""
+
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
-        # epoll and kqueue can themselves be waited for. Windows has neither.
-        self._fileno: Callable[[], int] | None = getattr(self._selector, "fileno", None)
+        self._epoll = select.epoll() if hasattr(select, "epoll") else None
+        self._waiters: dict[int, _Waiter] = {}
 
     @trio.lowlevel.enable_ki_protection
     async def until(self, source: socket.socket, read: Callable[[], bool]) -> None:
-        """Call `read` whenever `source` is readable, until it returns true or raises.
+        """Call `read` whenever `source` may be readable, until it returns true or raises.
 
         It runs with the caller's context variables, and never after the caller is cancelled.
         """
-        if self._fileno is None:
+        if self._epoll is None:
             await trio.lowlevel.wait_readable(source)
             while not read():
                 await trio.lowlevel.wait_readable(source)
             return
 
         def abort(_: object) -> trio.lowlevel.Abort:
-            self._selector.unregister(fileno)
+            self._remove(fileno)
             return trio.lowlevel.Abort.SUCCEEDED
 
-        fileno, task = source.fileno(), trio.lowlevel.current_task()
-        errors: list[Exception] = []
-        task.custom_sleep_data = errors  # trio clears this whenever the task wakes.
-        waiter = (contextvars.copy_context().run, read, task, errors)
-        self._selector.register(fileno, selectors.EVENT_READ, waiter)
+        fileno = source.fileno()
+        self._epoll.register(fileno, select.EPOLLIN)
+        waiter = self._waiters[fileno] = _Waiter(read)
         await trio.lowlevel.wait_task_rescheduled(abort)
-        if errors:
-            raise errors.pop()
+        if waiter.error:
+            try:
+                raise waiter.error
+            finally:
+                waiter.error = None  # Its traceback holds the waiter.
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
-        while self._fileno:
-            await trio.lowlevel.wait_readable(self._fileno())
-            ready = self._selector.select(0)
+        while self._epoll:
+            await trio.lowlevel.wait_readable(self._epoll.fileno())
+            ready = self._epoll.poll(0, len(self._waiters) + 1)
             for start in range(0, len(ready), _SLICE):
                 if start:
-                    await trio.lowlevel.checkpoint()
+                    await trio.lowlevel.cancel_shielded_checkpoint()
                 self._read(ready[start : start + _SLICE])
 
     def close(self, error: Callable[[], Exception]) -> None:
         """Fail those who still wait. Call it once `run` has been cancelled."""
-        for key in list(self._selector.get_map().values()):
-            self._wake(key, error())
-        self._fileno = None
-        self._selector.close()
+        for fileno in list(self._waiters):
+            self._wake(fileno, error())
+        if self._epoll:
+            self._epoll.close()
+            self._epoll = None
 
-    def _read(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
-        for key, _ in ready:
-            in_context, read, task, errors = key.data
-            # One read may cancel another's task, through a listener.
-            if task.custom_sleep_data is not errors:
-                continue
-            try:
-                if in_context(read):
-                    self._wake(key)
-            except Exception as error:
-                self._wake(key, error)
+    def _read(self, ready: list[tuple[int, int]]) -> None:
+        for fileno, _ in ready:
+            # A read may cancel its own task or another's, through a listener.
+            if waiter := self._waiters.get(fileno):
+                try:
+                    if waiter.context.run(waiter.read):
+                        self._wake(fileno)
+                except Exception as error:
+                    self._wake(fileno, error)
 
-    def _wake(self, key: selectors.SelectorKey, *error: Exception) -> None:
-        _, _, task, errors = key.data
-        if task.custom_sleep_data is errors:
-            errors += error
-            self._selector.unregister(key.fd)
-            trio.lowlevel.reschedule(task)
+    def _wake(self, fileno: int, error: Exception | None = None) -> None:
+        if fileno in self._waiters:
+            waiter = self._remove(fileno)
+            waiter.error = error
+            trio.lowlevel.reschedule(waiter.task)
+
+    def _remove(self, fileno: int) -> _Waiter:
+        assert self._epoll is not None
+        self._epoll.unregister(fileno)
+        return self._waiters.pop(fileno)

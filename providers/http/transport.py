@@ -16,12 +16,14 @@ import httptools
 import httpx
 import trio
 
-from .connection import Connection
+from .connection import Address, Connection
 from .poller import Poller
 from .reach import Verify, basic_login, port_of, proxy_for, tls_context
 
 KEEP_ALIVE = 30.0
 """Seconds that an idle connection is kept."""
+_KNOWN_ADDRESS_WAIT = 1.0
+"""Seconds that the address that last answered has to itself, before the others are tried too."""
 _LONGEST_HEAD = 262_144
 
 _Origin: TypeAlias = tuple[str, bytes]
@@ -29,6 +31,8 @@ _Origin: TypeAlias = tuple[str, bytes]
 
 class Incoming(httpx.AsyncByteStream):
     """One response as it arrives. Closing it calls `release`, saying if the connection is clean."""
+
+    _sink: Callable[[bytes], object]
 
     def __init__(
         self, connection: Connection, poller: Poller, release: Callable[[bool], object]
@@ -70,19 +74,9 @@ class Incoming(httpx.AsyncByteStream):
 
     async def pour(self, sink: Callable[[bytes], object]) -> None:
         """Hand the body to `sink`, a read at a time. It costs far less than iterating."""
-
-        def read(fresh: bool = True) -> bool:
-            if fresh:
-                self._read()
-            if pieces:
-                data = b"".join(pieces)
-                pieces.clear()
-                sink(data)
-            return self._whole or connection.ended
-
-        pieces, connection = self._pieces, self._connection
-        if not read(fresh=False):
-            await self._poller.until(connection.socket, read)
+        self._sink = sink
+        if not self._pour(fresh=False):
+            await self._poller.until(self._connection.socket, self._pour)
         self._check_whole()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
@@ -118,6 +112,15 @@ class Incoming(httpx.AsyncByteStream):
             return 0
         return len(data)
 
+    def _pour(self, fresh: bool = True) -> bool:
+        if fresh:
+            self._read()
+        if pieces := self._pieces:
+            data = b"".join(pieces)
+            pieces.clear()
+            self._sink(data)
+        return self._whole or self._connection.ended
+
     def _read_head(self) -> bool:
         self.received += self._read()
         if not self.status and self._connection.ended:
@@ -142,6 +145,7 @@ class Transport(httpx.AsyncBaseTransport):
         self._poller = Poller()
         self._kept: dict[_Origin, deque[tuple[float, Connection]]] = {}
         self._proxy_of: dict[_Origin, httpx.URL | None] = {}
+        self._addresses: dict[tuple[str, int], tuple[int, Address]] = {}
         self._busy = 0
         self._closed = False
 
@@ -203,7 +207,7 @@ class Transport(httpx.AsyncBaseTransport):
         connection = None
         try:
             with trio.fail_after(seconds or float("inf")):
-                connection = await Connection.open(first.raw_host.decode(), port_of(first))
+                connection = await self._dial(first.raw_host.decode(), port_of(first))
                 if context and proxy and proxy.scheme == "https":
                     await connection.start_tls(context, proxy.raw_host.decode())
                 if context and url.scheme == "https":
@@ -225,6 +229,16 @@ class Transport(httpx.AsyncBaseTransport):
                 raise httpx.ProxyError(f"its proxy failed: {reason}") from error
             raise httpx.ConnectError(reason) from error
 
+    async def _dial(self, host: str, port: int) -> Connection:
+        """Connect to the address that last answered for that name, or else look the name up."""
+        if known := self._addresses.get((host, port)):
+            with suppress(OSError), trio.move_on_after(_KNOWN_ADDRESS_WAIT):
+                return await Connection.open_at(*known)
+        connection = await Connection.open(host, port)
+        with suppress(OSError):  # It may have been reset already.
+            self._addresses[host, port] = connection.socket.family, connection.socket.getpeername()
+        return connection
+
     async def _tunnel(self, connection: Connection, url: httpx.URL, proxy: httpx.URL) -> None:
         target = url.netloc if url.port else url.netloc + b":443"
         message = _head(b"CONNECT", target, [(b"host", target), *_proxy_headers(proxy)])
@@ -244,6 +258,7 @@ class Transport(httpx.AsyncBaseTransport):
 
     def _expire(self, before: float) -> None:
         self._proxy_of.clear()
+        self._addresses.clear()
         for origin, kept in list(self._kept.items()):
             while kept and kept[0][0] <= before:
                 kept.popleft()[1].close()

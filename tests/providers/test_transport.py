@@ -2,7 +2,7 @@
 
 import contextvars
 import os
-import selectors
+import select
 import socket
 import ssl
 import threading
@@ -82,6 +82,26 @@ async def test_a_kept_connection_that_the_server_closed_is_replaced_unseen(serve
     assert connections(server) == [1, 2, 2, 3]
 
 
+async def test_a_name_is_looked_up_once_and_again_when_its_address_is_gone(monkeypatch):
+    look_up, asked = socket.getaddrinfo, []
+
+    def resolve(host, port, family=0, type=0, proto=0, flags=0):
+        if host in ("model.test", b"model.test") and not flags & socket.AI_NUMERICHOST:
+            asked.append(host)
+            host, port = "127.0.0.1", httpx.URL(server.url).port
+        return look_up(host, port, family, type, proto, flags)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    provider = OpenAIChat("m", base_url="http://model.test/v1")
+    async with open_shared() as shared:
+        for lookups in (1, 2):
+            with ModelServer() as server:
+                server.then = lambda _: Reply(STREAM, close=True)
+                for _ in range(3):
+                    assert (await ask(provider, shared)).said == "ab"
+                assert (connections(server), len(asked)) == ([1, 2, 3], lookups)
+
+
 async def test_a_request_whose_answer_had_begun_is_not_sent_again_unseen(server, provider):
     async with open_shared() as shared:
         await ask(provider, shared)
@@ -146,11 +166,12 @@ async def test_idle_connections_expire_and_then_nothing_is_kept(server, provider
     assert connections(server) == [1, 1, 2]
 
 
-@pytest.mark.parametrize("selector", [selectors.DefaultSelector, selectors.SelectSelector])
+@pytest.mark.parametrize("epoll", [True, False])
 async def test_many_streams_each_get_their_own_answer_in_their_own_context(
-    server, provider, monkeypatch, selector
+    server, provider, monkeypatch, epoll
 ):
-    monkeypatch.setattr(selectors, "DefaultSelector", selector)
+    if not epoll:
+        monkeypatch.delattr(select, "epoll", raising=False)
     everyone, who, answers = threading.Event(), contextvars.ContextVar("who"), {}
     server.then = lambda request: says(everyone, request.json["messages"][0]["content"])
 
