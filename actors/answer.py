@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from attrs import asdict, evolve
+from attrs import Factory, asdict, define, evolve
 
 from greenroom.providers.contract import ProviderInfo
 from greenroom.providers.data import JSON, FrozenDict, whole
@@ -31,6 +32,7 @@ Prose = type[TextPart] | type[ReasoningPart]
 GAP = "\n\n"
 """Between text before a tool call and after. As a blank part of its own, no model is sent it."""
 
+_DELTAS = (events.TextDelta, events.ReasoningDelta)
 _PLAIN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 
 
@@ -50,37 +52,43 @@ def replay(journal: Journal, parts: Iterable[Part]) -> None:
                     journal.emit(events.ToolResult, call_id, name, part.result, part.error)
 
 
+@define(eq=False, repr=False)
 class Answer:
     """Once it is closed, nothing more lands in it."""
 
-    def __init__(self, journal: Journal, earlier: Sequence[Message]) -> None:
-        self.journal = journal
-        self.provider: ProviderInfo | None = None
-        self.started_at = now()
-        self.spent = NO_USAGE
-        """By the steps that are over."""
-        self.step_usage = NO_USAGE
-        """By the last of them."""
-        self.finish_reason = "stop"
-        self.outcome: JSON = None
-        self.object: object = None
-        self.raw_object: str | None = None
-        """The JSON text that `object` was made from."""
-        self.closed = False
-        self.size = 0
-        """Characters in the present step."""
-        self._earlier = earlier
-        self._parts: list[Part] = []
-        self._kind: Prose | None = None
-        self._chunks: list[str] = []
-        self._half = ""
-        self._step = 0
-        self._requested: list[tuple[int, ToolCallPart]] = []
-        self._kept = 0
-        """How many parts a discard leaves."""
-        self._kept_seq = 0
-        self._reported: Usage | None = None
-        self._prompt_tokens: Callable[[], int] | None = None
+    journal: Journal
+    _earlier: Sequence[Message]
+    """The messages before it, whose call ids are taken."""
+    provider: ProviderInfo | None = None
+    started_at: int = Factory(now)
+    spent: Usage = NO_USAGE
+    """By the steps that are over."""
+    step_usage: Usage = NO_USAGE
+    """By the last of them."""
+    finish_reason: str = "stop"
+    outcome: JSON = None
+    object: Any = None
+    raw_object: str | None = None
+    """The JSON text that `object` was made from."""
+    closed: bool = False
+
+    _parts: list[Part] = Factory(list)
+    _kind: Prose | None = None
+    """Of the open part. Its text is `_text`, then the journal's deltas from `_read` on."""
+    _text: str = ""
+    _read: int = 0
+    _half: str = ""
+    """The first half of a surrogate pair, while it waits for the second."""
+
+    _step: int = 0
+    _size: int = 0
+    """Characters in the present step."""
+    _requested: list[tuple[int, ToolCallPart]] = Factory(list)
+    _kept: int = 0
+    """How many parts a discard leaves."""
+    _kept_seq: int = 0
+    _reported: Usage | None = None
+    _prompt_tokens: Callable[[], int] | None = None
 
     def carry_on(self, draft: Message) -> None:
         """Start from an interrupted answer, less the step that was not whole."""
@@ -95,7 +103,7 @@ class Answer:
         replay(self.journal, parts)
         self.journal.public = public
 
-    def emit(self, kind: type[events.Event], *fields: object) -> None:
+    def emit(self, kind: type[events.Event], *fields: Any) -> None:
         if not self.closed:
             self.journal.emit(kind, *fields)
 
@@ -103,7 +111,7 @@ class Answer:
 
     def begin_step(self, prompt_tokens: Callable[[], int]) -> None:
         self._advance()
-        self.size, self.finish_reason = 0, "stop"
+        self._size, self.finish_reason = 0, "stop"
         self._reported, self._prompt_tokens = None, prompt_tokens
 
     def report(self, usage: Usage) -> None:
@@ -114,7 +122,7 @@ class Answer:
         if self._prompt_tokens is None:
             return
         usage = self._reported or NO_USAGE
-        guess = (self.size + 3) // 4
+        guess = (self._size + 3) // 4
         if not whole and guess > (usage.output_tokens or 0):
             tokens = usage.input_tokens or self._prompt_tokens()
             usage = evolve(usage, input_tokens=tokens, output_tokens=guess, estimated=True)
@@ -144,8 +152,6 @@ class Answer:
     # Text
 
     def write(self, kind: Prose, delta: str) -> None:
-        if self._half or not delta.isascii():
-            delta = self._mend(delta)
         if not delta or self.closed:
             return
         if kind is not self._kind:
@@ -153,10 +159,11 @@ class Answer:
             if kind is TextPart and not delta[0].isspace() and self._runs_on():
                 self._parts.append(TextPart(GAP, step=self._step))
                 self.journal.emit(events.TextDelta, GAP)
-            self._kind = kind
-        self._chunks.append(delta)
-        self.size += len(delta)
-        self.journal.emit(events.TextDelta if kind is TextPart else events.ReasoningDelta, delta)
+            self._open_part(kind)
+        if (self._half or not delta.isascii()) and not (delta := self._mend(delta)):
+            return
+        self._size += len(delta)
+        self.journal.say(events.TextDelta if kind is TextPart else events.ReasoningDelta, delta)
 
     def _runs_on(self) -> bool:
         """Whether new text would touch what was said before a tool call."""
@@ -176,13 +183,26 @@ class Answer:
     def seal(self, kind: Prose, opaque: Opaque | None) -> None:
         if kind is not self._kind:
             self._end_part()
-            self._kind = kind if opaque else None
+            if opaque:
+                self._open_part(kind)
         self._end_part(opaque)
+
+    def _open_part(self, kind: Prose) -> None:
+        self._kind, self._text, self._read = kind, "", len(self.journal.events)
+
+    def _open_text(self) -> str:
+        news = self.journal.events[self._read :]
+        self._read += len(news)
+        self._text += "".join([event.text for event in news if isinstance(event, _DELTAS)])
+        return self._text
 
     def _end_part(self, opaque: Opaque | None = None) -> None:
         if self._kind:
-            self._parts.append(self._kind("".join(self._chunks), step=self._step, opaque=opaque))
-            self._kind, self._chunks = None, []
+            if self._half:
+                self._half = ""
+                self.write(self._kind, "\N{REPLACEMENT CHARACTER}")
+            self._parts.append(self._kind(self._open_text(), step=self._step, opaque=opaque))
+            self._kind = None
 
     # Tool calls
 
@@ -243,8 +263,7 @@ class Answer:
     def parts(self) -> list[Part]:
         if self._kind is None:
             return self._parts
-        self._chunks = ["".join(self._chunks)]
-        return [*self._parts, self._kind(self._chunks[0], step=self._step)]
+        return [*self._parts, self._kind(self._open_text(), step=self._step)]
 
     def close(self, status: TurnStatus) -> None:
         """An interrupted answer keeps its calls open, since it may be carried on."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import time_ns
 from typing import Any, Generic
 
-from attrs import evolve, field, frozen
+from attrs import Factory, define, evolve, field, frozen
 from msgspec.structs import replace
 from typing_extensions import TypeVar
 
@@ -13,7 +13,7 @@ from greenroom.providers.contract import ProviderInfo
 from greenroom.providers.data import JSON
 from greenroom.providers.messages import NO_USAGE, Message, Usage
 
-from .events import Error, Event, Finish
+from .events import Discard, Error, Event, Finish, ReasoningDelta, TextDelta
 from .listeners import Audience
 from .portal import TRIO, Wakers, wake
 
@@ -40,33 +40,37 @@ class Result(Generic[T]):
     merged: bool = False
 
 
+@define(eq=False, repr=False)
 class Journal:
     """The writer appends and wakes the readers, so no task stands between a socket and them."""
 
-    def __init__(self, conversation_id: str, turn_id: str, audience: Audience) -> None:
-        self.conversation_id = conversation_id
-        self.turn_id = turn_id
-        self.audience = audience
-        self.events: list[Event] = []
-        self.seq = 0
-        """That of the next event."""
-        self.readers: Wakers = []
-        self.waiters: Wakers = []
-        """Woken by acceptance and by the end, and not by every delta."""
-        self.listeners: tuple[Callable[[Event], None], ...] = ()
-        self.public = True
-        """Whether the conversation's listeners hear of these events: not if they are copies."""
-        self.public_end = False
-        self.accepted = self.done = self.duplicate = self.merged = False
-        self.complete = False
-        """Whether the last event is in. Readers on other threads see `done` a moment earlier."""
-        self.earlier: tuple[Journal, ...] = ()
-        self.result: Result | None = None
-        self.error: Exception | None = None
-        self.abort: Callable[[], None] | None = None
-        self.on_event: Callable[[], None] | None = None
-        self.on_end: tuple[Callable[[], object], ...] = ()
-        self._untold: deque[Event] | None = None
+    conversation_id: str
+    turn_id: str
+    audience: Audience
+    events: list[Event] = Factory(list)
+    seq: int = 0
+    """That of the next event."""
+    readers: Wakers = Factory(list)
+    waiters: Wakers = Factory(list)
+    """Woken by acceptance, a discard and the end, and not by every delta."""
+    listeners: tuple[Callable[[Event], None], ...] = ()
+    public: bool = True
+    """Whether the conversation's listeners hear of these events: not if they are copies."""
+    public_end: bool = False
+    """Whether they hear of the last one all the same."""
+    accepted: bool = False
+    duplicate: bool = False
+    merged: bool = False
+    done: bool = False
+    complete: bool = False
+    """Whether the last event is in. Readers on other threads see `done` a moment earlier."""
+    earlier: tuple["Journal", ...] = ()
+    result: Result | None = None
+    error: Exception | None = None
+    abort: Callable[[], None] | None = None
+    on_event: Callable[[], None] | None = None
+    on_end: tuple[Callable[[], object], ...] = ()
+    _untold: deque[Event] | None = None
 
     def emit(self, kind: Callable[..., Event], *fields: object) -> None:
         self.add(
@@ -79,10 +83,17 @@ class Journal:
             )
         )
 
+    def say(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
+        """`emit` for a delta. Python passes on `*fields` by way of a dict, at thrice the cost."""
+        turn, name, at = self.turn_id, self.conversation_id, time_ns() // 1_000_000
+        self.add(kind(text, turn_id=turn, conversation_id=name, seq=self.seq, at=at))
+
     def add(self, event: Event) -> None:
         self.events.append(event)
         self.seq = event.seq + 1
         wake(self.readers)
+        if type(event) is Discard:
+            wake(self.waiters)
         if self.listeners or self.audience.events.of or self.audience.states.of:
             self._tell(event)
 

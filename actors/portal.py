@@ -5,7 +5,6 @@ The asyncio and thread interfaces override these few methods, and share everythi
 
 import math
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import trio
@@ -31,6 +30,23 @@ def wake(wakers: Wakers) -> None:
         wakers.pop()()
 
 
+class _Sleeper:
+    """The present task, as one of `wakers`."""
+
+    __slots__ = ("_task", "_wakers")
+
+    def __init__(self, wakers: Wakers) -> None:
+        self._task, self._wakers = trio.lowlevel.current_task(), wakers
+        wakers.append(self)
+
+    def __call__(self) -> None:
+        trio.lowlevel.reschedule(self._task)
+
+    def abort(self, _: object) -> trio.lowlevel.Abort:
+        self._wakers.remove(self)
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
 class Portal:
     flag: ClassVar[type[Flag]] = trio.Event
 
@@ -51,14 +67,7 @@ class Portal:
             with trio.move_on_after(seconds):
                 await self.wait(wakers)
             return
-        waker = partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
-        wakers.append(waker)
-
-        def abort(_: object) -> trio.lowlevel.Abort:
-            wakers.remove(waker)
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        await trio.lowlevel.wait_task_rescheduled(abort)
+        await trio.lowlevel.wait_task_rescheduled(_Sleeper(wakers).abort)
 
     async def check_cancelled(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -68,18 +68,15 @@ class Reply:
     def awaits_person(self) -> bool:
         return self._calls.asking > 0
 
-    def text(self, delta: str) -> None:
-        self._write(TextPart, delta)
-
-    def reasoning(self, delta: str) -> None:
-        self._write(ReasoningPart, delta)
-
-    def _write(self, kind: Prose, delta: str) -> None:
+    def text(self, delta: str, kind: Prose = TextPart) -> None:
         if not isinstance(delta, str):
             raise self._misused(f"a {type(delta).__name__} as a delta", "a str")
         if self.open:
             self._spend(len(delta))
             self._answer.write(kind, delta)
+
+    def reasoning(self, delta: str) -> None:
+        self.text(delta, ReasoningPart)
 
     def _misused(self, given: str, wanted: str) -> ProviderError:
         """Unchecked, such a value would fail far from its cause, or be stored."""

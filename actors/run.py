@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from greenroom.providers.errors import ArgumentError, ToolError
 
-from .events import Discard, Event, TextDelta, standing
+from .events import Discard, Event, standing
 from .journal import SEQS_PER_ATTEMPT, Journal, Result
 from .listeners import Audience, Listener, Unsubscribe
 from .portal import Wakers
@@ -155,30 +155,34 @@ class Run(Generic[T]):
 
 
 class _Cursor:
-    __slots__ = ("_after", "_index", "_journal", "_run")
+    __slots__ = ("_after", "_events", "_index", "_journal", "_run")
 
     def __init__(self, run: Run[Any]) -> None:
         self._run = run
         self._journal = run._journal
+        self._events = run._journal.events
         self._after = run._after
         self._index = 0
 
     def take(self) -> list[Event]:
-        events = self._journal.events[self._index :]
+        discard = self._skip() if self._after >= 0 else None
+        events = self._events[self._index :] if self._after < 0 else []
         self._index += len(events)
-        return events if self._after < 0 else self._skip(events)
+        return [discard, *events] if discard else events
 
-    def _skip(self, events: list[Event]) -> list[Event]:
-        after = self._after
-        events = [event for event in events if event.seq > after]
-        if events:
-            self._after = -1
-            first = events[0]
-            start = first.seq - first.seq % SEQS_PER_ATTEMPT
-            if start > after:  # The reader saw an earlier telling of this turn.
+    def _skip(self) -> Discard | None:
+        """Pass over what the reader has seen. If that was an earlier telling, it is void."""
+        events, after = self._events, self._after
+        while self._index < len(events):
+            first = events[self._index]
+            if first.seq > after:
+                self._after = -1
+                start = first.seq - first.seq % SEQS_PER_ATTEMPT
                 ids = {"turn_id": first.turn_id, "conversation_id": first.conversation_id}
-                events.insert(0, Discard(0, seq=max(start - 1, after + 1), at=first.at, **ids))
-        return events
+                seq = max(start - 1, after + 1)
+                return Discard(0, seq=seq, at=first.at, **ids) if start > after else None
+            self._index += 1
+        return None
 
 
 class _Batches(_Cursor):
@@ -198,7 +202,7 @@ class _Batches(_Cursor):
 
     def _check_end(self) -> None:
         journal = self._journal
-        if journal.complete and self._index == len(journal.events):
+        if journal.complete and self._index == len(self._events):
             raise journal.error.with_traceback(None) if journal.error else StopAsyncIteration
         if callers.get() and not journal.done:
             refuse_deadlock(journal.conversation_id, journal.audience)
@@ -211,34 +215,33 @@ class _Batches(_Cursor):
 
 
 class _Events(_Batches):
-    __slots__ = ("_ready", "_sleep")
+    __slots__ = ("_sleep",)
 
     def __init__(self, run: Run[Any]) -> None:
         super().__init__(run)
-        self._ready: list[Event] = []
         self._sleep = run._park if run._fragile else run._portal.wait
 
     async def __anext__(self) -> Event:
         # Each delta resumes every coroutine between a reader and its sleep, so they are few.
-        while not self._ready:
-            if events := self.take():
-                events.reverse()
-                self._ready = events
-            else:
+        while True:
+            if self._index == len(self._events):
                 self._check_end()
                 await self._sleep(self._journal.readers)
-        return self._ready.pop()
+            elif self._after < 0:
+                self._index += 1
+                return self._events[self._index - 1]
+            elif discard := self._skip():
+                return discard
 
 
 class _Updates(_Batches):
-    __slots__ = ("_deltas", "_due", "_every", "_shown", "_text")
+    __slots__ = ("_due", "_every", "_shown", "_text")
 
     def __init__(self, run: Run[Any], every: float) -> None:
         super().__init__(run)
         self._after = -1
         self._every = every
         self._due = -math.inf
-        self._deltas: list[TextDelta] = []
         self._text = self._shown = ""
 
     async def __anext__(self) -> str:
@@ -250,16 +253,13 @@ class _Updates(_Batches):
                 self._due = now + self._every
                 self._shown = self._text
                 return self._text
-            if not changed:
+            if changed:
+                await self._run._park(self._journal.waiters, self._due - now)
+            else:
                 self._check_end()
-            await self._run._park(self._journal.readers, self._due - now if changed else math.inf)
+                await self._run._park(self._journal.readers)
 
     def _absorb(self, events: list[Event]) -> None:
-        for event in events:
-            if isinstance(event, TextDelta):
-                self._deltas.append(event)
-                self._text += event.text
-            elif isinstance(event, Discard):
-                self._deltas = standing([*self._deltas, event])
-                self._text = "".join(delta.text for delta in self._deltas)
-                self._due = -math.inf
+        if any(type(event) is Discard for event in events):
+            events, self._text, self._due = self._events[: self._index], "", -math.inf
+        self._text += "".join([delta.text for delta in standing(events)])

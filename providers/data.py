@@ -43,9 +43,12 @@ EMPTY: Mapping[str, JSON] = FrozenDict()
 
 def whole(text: str) -> str:
     """`text` with surrogate pairs joined and lone ones replaced, so that it can be encoded."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def is_plain(value: Any) -> bool:

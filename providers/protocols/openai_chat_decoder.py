@@ -87,6 +87,8 @@ class _Call:
 
 
 class ChatDecoder(Decoder):
+    __slots__ = ("_at_index", "_by_id", "_calls", "_finish", "_thinking")
+
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self._calls: list[_Call] = []
@@ -96,12 +98,9 @@ class ChatDecoder(Decoder):
         self._thinking = False
 
     def event(self, name: bytes, data: bytes) -> None:
-        if not name or name == b"message":
-            if data[:6] != b"[DONE]":
-                self._take(parse(data, _CHUNK), data)
-        elif name == b"error":
+        if name == b"error":
             raise ReportedError(parse(data, _ANY) if data[:1] == b"{" else repr(data)[2:-1])
-        elif b'"choices"' in data:
+        if data[:6] != b"[DONE]" and (not name or name == b"message" or b'"choices"' in data):
             self._take(parse(data, _CHUNK), data)
 
     def answer(self, body: bytes) -> None:
@@ -142,11 +141,13 @@ class ChatDecoder(Decoder):
                 continue
             if delta := choice.delta or choice.message:
                 self._delta(delta)
-            if choice.error or choice.finish_reason in _BROKEN_OFF:
-                raise ReportedError(choice.error or f'finish_reason "{choice.finish_reason}"')
-            if choice.finish_reason:
+            if choice.error:
+                raise ReportedError(choice.error)
+            if reason := choice.finish_reason:
+                if reason in _BROKEN_OFF:
+                    raise ReportedError(f'finish_reason "{reason}"')
                 self.done = True
-                self._finish = self._finish or _FINISH.get(choice.finish_reason)
+                self._finish = self._finish or _FINISH.get(reason)
 
     def _delta(self, delta: _Delta) -> None:
         if delta.reasoning_content:

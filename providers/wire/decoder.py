@@ -1,7 +1,6 @@
 """What the wire protocols' decoders share. A decoder does no I/O: bytes in, a `Step` written."""
 
 import json
-from collections.abc import Callable
 from typing import Literal, TypeVar
 
 import msgspec
@@ -39,15 +38,16 @@ class Decoder:
     and keep them in order. Usage and the finish reason go straight to `step`.
     """
 
+    __slots__ = ("_reader", "_reasoning", "_unwritten", "done", "step")
+
     def __init__(self, step: Step) -> None:
         self.step = step
         self.done = False
         """Whether the final event has come. A stream that ends before it has failed."""
         self._reader = EventReader()
-        self._deltas: list[str] = []
-        self._text = step.text
-        self._write: Callable[[str], None] = self._text
-        self._reasoning = step.reasoning
+        self._unwritten = ""
+        self._reasoning = False
+        """Whether that is reasoning."""
 
     def event(self, name: bytes, data: bytes) -> None:
         """Take one server-sent event."""
@@ -70,18 +70,20 @@ class Decoder:
                     progress = True
                     self.event(name, data)
         finally:
-            self._flush(more=True)
+            self._flush()
         return progress
 
     def text(self, delta: str) -> None:
-        if self._write is not self._text:
-            self._turn_to(self._text)
-        self._deltas.append(delta)
+        if self._reasoning:
+            self._flush()
+            self._reasoning = False
+        self._unwritten += delta
 
     def reasoning(self, delta: str) -> None:
-        if self._write is not self._reasoning:
-            self._turn_to(self._reasoning)
-        self._deltas.append(delta)
+        if not self._reasoning:
+            self._flush()
+            self._reasoning = True
+        self._unwritten += delta
 
     def seal(self, kind: Literal["text", "reasoning"], opaque: JSON = None) -> None:
         self._flush()
@@ -94,17 +96,9 @@ class Decoder:
         args = whole(args) if isinstance(args, str) else args
         self.step.call(whole(name), args, call_id=call_id, opaque=opaque)
 
-    def _turn_to(self, write: Callable[[str], None]) -> None:
-        self._flush()
-        self._write = write
-
-    def _flush(self, more: bool = False) -> None:
-        text = "".join(self._deltas)
-        self._deltas.clear()
-        if not text.isascii():
-            if more and "\ud800" <= text[-1] <= "\udbff":
-                self._deltas.append(text[-1])  # Its other half comes with the next delta.
-                text = text[:-1]
-            text = whole(text)
-        if text:
-            self._write(text)
+    def _flush(self) -> None:
+        text, self._unwritten = self._unwritten, ""
+        if text and self._reasoning:
+            self.step.reasoning(text)
+        elif text:
+            self.step.text(text)

@@ -82,6 +82,7 @@ class _Reply:
         self._streaming: bool | None = None
         self._failed = self._begun = False
         self._body = bytearray()
+        self._clock = trio.lowlevel.current_clock()
         self._renew_at = 0.0
         self.scope = trio.CancelScope()
         self.cut = False
@@ -117,12 +118,12 @@ class _Reply:
                 self.scope.relative_deadline = _LINGER
         elif progress:
             self._begun = True
-            if trio.current_time() >= self._renew_at:
+            if self._clock.current_time() >= self._renew_at:
                 self._renew()
 
     def _renew(self) -> None:
         # Moving a deadline costs more than reading a delta, so it is set a little late and seldom.
-        self._renew_at = trio.current_time() + self._patience / 100
+        self._renew_at = self._clock.current_time() + self._patience / 100
         self.scope.deadline = self._renew_at + self._patience
 
     def end(self, response: httpx.Response | None) -> None:

@@ -105,12 +105,13 @@ class ThreadPortal(Portal):
         self._check_caller()
         armed = vars(self._armed).pop("for_", None)
         if armed and armed[0] is wakers:
-            if not armed[1].wait(None if seconds == math.inf else seconds):
+            if not armed[1].acquire(timeout=-1 if seconds == math.inf else seconds):
                 self._armed.for_ = armed
         else:
-            woken = threading.Event()
-            self._armed.for_ = wakers, woken
-            wakers.append(woken.set)
+            asleep = threading.Lock()  # A `threading.Event` would cost ten times as much.
+            asleep.acquire()
+            self._armed.for_ = wakers, asleep
+            wakers.append(asleep.release)
 
     async def check_cancelled(self) -> None:
         pass

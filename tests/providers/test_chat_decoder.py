@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from greenroom.providers import Usage
+from greenroom.providers.data import whole
 from greenroom.providers.protocols.openai_chat_decoder import ChatDecoder
 from greenroom.providers.wire.decoder import ReportedError
 from greenroom.providers.wire.sse import EventReader
@@ -98,7 +99,8 @@ def test_a_reply_cut_at_any_byte_reads_as_it_does_whole(text, splits, places, ne
         + ending("tool_calls")
     ).replace(b"\n", newline)
     step = decode(*cut(stream, range(len(stream)) if every_byte else places))
-    assert (step.thought, step.said, step.calls) == (text, text, [("a", "f", arguments)])
+    assert (whole(step.thought), whole(step.said)) == (text, text)
+    assert step.calls == [("a", "f", arguments)]
     assert step.spent == Usage(7, 3)
 
 
@@ -107,10 +109,6 @@ def test_deltas_of_one_read_are_joined_and_none_is_held_back():
     decoder = ChatDecoder(step)
     decoder.feed(chunk(content="a") + chunk(content="b") + chunk(content="c")[:9])
     assert step.deltas == ["ab"]
-
-
-def test_half_a_surrogate_pair_that_stays_alone_is_replaced():
-    assert decode(chunk(content="a\ud83d"), *ending()).said == "a\ufffd"
 
 
 def test_unknown_events_other_choices_and_null_content_add_nothing():

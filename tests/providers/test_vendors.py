@@ -119,6 +119,15 @@ async def test_a_surrogate_pair_split_over_two_deltas_is_joined(api):
     assert result.text == "a😀b"
 
 
+async def test_half_a_surrogate_pair_that_stays_alone_is_replaced(api):
+    stream = stream_of(api, Reply("FIRST SECOND")).replace(b"FIRST SECOND", b"x")
+    api.replies.append(in_reads(stream.replace(b"FIRST ", b"a").replace(b"SECOND", rb"\ud83d")))
+
+    result, events = await ask(api.provider())
+
+    assert result.text == joined(events, "text-delta") == "a\ufffd"
+
+
 @pytest.mark.parametrize("fault", ["cut", "error", "hang"])
 async def test_a_stream_that_fails_before_its_final_event_is_tried_again(
     api, fault, autojump_clock
