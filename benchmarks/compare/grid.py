@@ -36,6 +36,7 @@ SYSTEMS = {
     "asyncio": _variant("asyncio", loop="uvloop", options={"interface": "greenroom.aio"}),
     "responses": _variant("Responses API", options={"protocol": "OpenAIResponses"}),
     "anthropic": _variant("Messages API", options={"protocol": "Anthropic"}),
+    "updates": _variant("throttled updates", "ours:by_updates"),
     "sync": _variant("threads", "ours:in_threads", optional=True),
     "tls": _variant("TLS", tls=True, optional=True),
     "agno": System("Agno", "peers:agno", framework=True),

@@ -30,6 +30,18 @@ async def in_loop(setting, **options):
 
 
 @asynccontextmanager
+async def by_updates(setting):
+    async def turn(id, text, read):
+        shown = 0
+        async for so_far in ai.conversation(id, tools=setting.tools).send(text).updates(every=0.5):
+            read(so_far[shown:])
+            shown = len(so_far)
+
+    async with open_runtime(setting) as ai:
+        yield turn
+
+
+@asynccontextmanager
 async def in_threads(setting):
     def blocking(id, text, read):
         for event in ai.conversation(id, tools=setting.tools).send(text):
