@@ -15,12 +15,14 @@ import resource
 import subprocess
 import sys
 import tempfile
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
 import pexpect
 
+from benchmarks import model_server
 from benchmarks.features import history, image, trickle
 from benchmarks.obedient_server import answer, order, running
 
@@ -137,15 +139,18 @@ def serving(model):
             server.terminate()
 
 
-def post(client, chat, text, *files):
+def asking(chat, text, *files):
     parts = [{"type": "text", "text": text}, *files]
-    message = {"id": next(_names), "role": "user", "parts": parts}
-    return said(client.post("/api/chat", json={"id": chat, "message": message}))
+    return {"id": chat, "message": {"id": next(_names), "role": "user", "parts": parts}}
+
+
+def post(client, chat, text, *files):
+    return said(client.post("/api/chat", json=asking(chat, text, *files)))
 
 
 def said(response):
-    lines = response.raise_for_status().text.splitlines()
-    chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    lines = response.read().splitlines()
+    chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
     return "".join(chunk["delta"] for chunk in chunks if chunk["type"] == "text-delta")
 
 
@@ -164,6 +169,22 @@ def serve_deltas(model, size):
     with serving(model) as (client, spent):
         assert post(client, chat, trickle(size)) == answer(size)
         assert said(client.get(f"/api/chat/{chat}/stream")) == answer(size)
+        return spent()
+
+
+@case(200)
+def serve_paced_streams(model, size):
+    """All at once, each a tool call and then 100 deltas at 50 a second."""
+    model_server.raise_file_limit()
+    with model_server.running() as url, serving([url]) as (client, spent), ExitStack() as stack:
+        address = client.base_url.netloc.decode()
+        # Not httpx, which would wait for each response to begin before it sent the next request.
+        users = [stack.enter_context(closing(HTTPConnection(address))) for _ in range(size)]
+        for number, user in enumerate(users):
+            body = json.dumps(asking(next(_names), str(number))).encode()
+            user.request("POST", "/api/chat", body, client.headers)
+        for number, user in enumerate(users):
+            assert said(user.getresponse()) == model_server.answer("", number)
         return spent()
 
 
