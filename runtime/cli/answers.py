@@ -1,15 +1,13 @@
 """Showing an answer as it arrives."""
 
-import re
+import sys
 import time
 from contextlib import nullcontext
 from typing import Any
 
-from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.filesize import decimal
 from rich.live import Live
-from rich.markdown import Markdown
 from rich.progress_bar import ProgressBar
 from rich.segment import SegmentLines
 from rich.spinner import Spinner
@@ -21,35 +19,14 @@ from greenroom.actors import events
 from greenroom.actors.events import standing
 from greenroom.providers.errors import ProviderError
 
+from .markdown import end_of, markdown
 from .terminal import err, harmless, note, one_line, out
 
-# Rich would drop what looks like HTML, such as the end of `List<String>`.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-_FENCE = re.compile(r"^ *```.*\n", re.MULTILINE)
 _ENDINGS = {
     "length": "The answer was cut off at the token limit.",
     "refusal": "The model refused.",
     "content-filter": "The provider's content filter ended the answer.",
 }
-
-
-def markdown(text: str) -> Markdown:
-    rendered = Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    rendered.parsed = _PARSER.parse(harmless(text))
-    for token in rendered.parsed:
-        for child in token.children or ():
-            if child.type == "softbreak":  # A model's line ends are meant, as in a poem.
-                child.type = "hardbreak"
-    return rendered
-
-
-def _end_of(text: str, size: int) -> str:
-    """About the last `size` characters, as Markdown. Drawing it all for each frame takes a core."""
-    if len(text) <= size:
-        return text
-    start = text.rfind("\n", max(0, len(text) - 2 * size), -size) + 1 or len(text) - size
-    fences = _FENCE.findall(text, 0, start)
-    return "".join(fences[-1:] * (len(fences) % 2)) + text[start:]
 
 
 class Waiting:
@@ -101,7 +78,8 @@ class _Answer:
                 self._deltas = standing([*self._deltas, event])
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        end = _end_of(self.text, 2 * console.width * console.height)
+        # Drawing it all for each frame would take a core. Markup shrinks, hence two screens.
+        end = end_of(self.text, console.width, 2 * console.height)
         lines = console.render_lines(markdown(end), options, pad=False)
         yield SegmentLines(lines[-max(1, console.height - 2) :], new_lines=True)
         yield self.waiting
@@ -129,19 +107,21 @@ async def _to_pipe(run: Run[Any]) -> None:
     answer = _Answer()
     written: list[str] = []
     restarted = False
+    live = Live(answer.waiting, console=err, transient=True, redirect_stdout=False)
 
     def write(text: str) -> None:
+        if not written:
+            live.stop()  # The pipe may well lead to the same terminal.
         written.append(text)
-        print(harmless(text), end="", flush=True)
+        sys.stdout.write(harmless(text))
+        sys.stdout.flush()
 
-    live = Live(answer.waiting, console=err, transient=True, redirect_stdout=False)
     try:
         with live if err.is_terminal else nullcontext():
             async for event in run:
                 answer.hear(event)
                 restarted |= isinstance(event, events.Discard) and bool(written)
                 if isinstance(event, events.TextDelta) and not restarted:
-                    live.stop()  # The pipe may well lead to the same terminal.
                     write(event.text)
         # A pipe cannot take back what a failed try wrote. It is only right if the next one agrees.
         sent = "".join(written)

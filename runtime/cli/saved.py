@@ -23,8 +23,8 @@ from greenroom.providers.serial import dump
 from greenroom.runtime import Summary
 
 from . import options
-from .answers import markdown
 from .loop import complete
+from .markdown import markdown
 from .reading import parse_json, read_text
 from .terminal import harmless, json_text, note, one_line, out, write_json
 
@@ -67,13 +67,17 @@ def show(id: Id, store: options.Store = None) -> None:
     async def read(ai: Runtime) -> Sequence[Message]:
         return await (await _existing(ai, id)).transcript()
 
+    styled = out.is_terminal
     for message in _using(store, read):
         status = message.metadata.get("status", "complete")
-        heading = message.name or message.role
-        heading += "" if status == "complete" else f" ({status})"
-        out.print(one_line(f"{heading}:"), style="bold cyan", soft_wrap=True)
+        ending = "" if status == "complete" else f" ({status})"
+        heading = one_line(f"{message.name or message.role}{ending}:")
+        if styled:
+            out.print(heading, style="bold cyan", soft_wrap=True)
+        else:
+            print(heading)
         for text in filter(None, map(_describe, message.parts)):
-            if out.is_terminal and message.role == "assistant":
+            if styled and message.role == "assistant":
                 out.print(markdown(text))
             else:
                 print(harmless(text))

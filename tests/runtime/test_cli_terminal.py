@@ -121,10 +121,11 @@ def test_ctrl_c_in_a_conversation_leaves_the_model_running(start, local_model):
     assert model_processes(terminal.pid) == before != []
 
 
-def test_a_long_answer_shows_its_end_while_it_streams_and_all_of_it_afterwards(start):
-    lines = "".join(f"# line {number}\n" for number in range(1000))
+@pytest.mark.parametrize("filling", ["", "." * 200], ids=["short lines", "long lines"])
+def test_a_long_answer_shows_its_end_while_it_streams_and_all_of_it_afterwards(start, filling):
+    lines = "".join(f"# line {number} {filling}\n" for number in range(300))
     with ModelServer(says(f"```\n{lines}", HANG)) as server:
         terminal = start("chat", "--no-save", "-m", "m", "--base-url", server.url, "Code")
-        terminal.expect_exact("# line 999")  # As code: a heading would lose its mark.
+        terminal.expect_exact("# line 299")  # As code: a heading would lose its mark.
         terminal.sendintr()
         terminal.expect_exact("# line 0")
