@@ -1,5 +1,6 @@
 """The `greenroom` command. Only the subcommand that is named gets imported, so help is quick."""
 
+import gc
 import io
 import sys
 from pkgutil import resolve_name
@@ -49,7 +50,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        _app(sys.argv[1:])(prog_name="greenroom")
+        app = _app(sys.argv[1:])
+        gc.freeze()  # Collecting what was just imported, at exit, is a fifth of a short command.
+        app(prog_name="greenroom")
     except Exception as error:
         from greenroom.providers.errors import GreenroomError
 

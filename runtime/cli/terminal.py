@@ -1,9 +1,9 @@
 """Writing for people and for pipes. Answers go to stdout, and all else to stderr."""
 
-import json
 import re
 import sys
 
+import msgspec
 from rich.console import Console
 from rich.text import Text
 
@@ -37,12 +37,12 @@ def complain(error: object) -> None:
     err.print(Text.assemble(("error: ", "bold red"), one_line(error)), soft_wrap=True)
 
 
-def json_text(value: JSON, indent: int | None = None) -> str:
+def json_text(value: JSON, indent: int = 0) -> str:
     """`value` exactly, with all control characters escaped."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
     return _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def write_json(value: JSON, indent: int | None = None) -> None:
+def write_json(value: JSON, indent: int = 0) -> None:
     sys.stdout.buffer.write(json_text(value, indent).encode() + b"\n")  # UTF-8 in any locale.
     sys.stdout.buffer.flush()

@@ -1,5 +1,6 @@
 """The command line, called in this process. `test_cli_terminal.py` runs it as a program."""
 
+import gc
 import json
 import socket
 import subprocess
@@ -56,7 +57,8 @@ def greenroom(capsys, monkeypatch, tmp_path):
             main()
         return Ran(ended.value.code, *capsys.readouterr())
 
-    return call
+    yield call
+    gc.unfreeze()  # The command takes the process for its own.
 
 
 @pytest.fixture
