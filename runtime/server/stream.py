@@ -1,7 +1,7 @@
 """A turn as a response of server-sent events."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 
 import anyio
 import msgspec
@@ -35,61 +35,49 @@ class TurnStream(Response):
         writing = anyio.Lock(fast_acquire=True)
 
         async def write(body: bytes, more: bool = True) -> None:
-            async with writing:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+            if not body:
+                return
+            try:
+                async with writing:
+                    await send({"type": "http.response.body", "body": body, "more_body": more})
+            except OSError:  # How some servers say that the client has gone.
+                tasks.cancel_scope.cancel()
 
-        async def tell() -> None:
-            async with aclosing(self._chunks()) as groups:
-                async for chunks in groups:
-                    if body := _encode(chunks):
-                        await write(body)
-            await write(b"data: [DONE]\n\n", more=False)
-
-        async def ping() -> None:
-            while True:
-                await anyio.sleep(_PING)
-                await write(b": waiting\n\n")
-
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        async def ends_all(job: Callable[[], Awaitable[None]]) -> None:
-            with suppress(OSError):  # How some servers say that the client has gone.
-                await job()
+        async def answer() -> None:
+            await write(_encode(self._chunker.start()))
+            ending = await self._tell(write)
+            await write(_encode(ending) + b"data: [DONE]\n\n", more=False)
             tasks.cancel_scope.cancel()
 
         await send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(ends_all, ping)
-            tasks.start_soon(ends_all, hang_up)
-            await ends_all(tell)
+            tasks.start_soon(answer)  # In this task, each delta would resume all the middleware.
+            while not await _hangs_up(receive, within=_PING):
+                await write(b": waiting\n\n")
+            tasks.cancel_scope.cancel()
 
-    async def _chunks(self) -> AsyncGenerator[Iterable[Chunk]]:
+    async def _tell(self, write: Callable[[bytes], Awaitable[None]]) -> Iterable[Chunk]:
+        """Write the turn until it ends or waits for a person. Returns the chunks that say so."""
         chunker = self._chunker
-        yield chunker.start()
         while True:
             try:
                 async for batch in self._run.batches():
-                    yield chunker.feed(batch)
+                    await write(_encode(chunker.feed(batch)))
                     if chunker.may_wait:
                         state = await self._convo.state()
-                        yield chunker.wait([ask.call_id for ask in state.pending_inputs])
+                        questions = chunker.wait([ask.call_id for ask in state.pending_inputs])
                         if chunker.paused:
-                            return
+                            return questions
+                        await write(_encode(questions))
                 result = await self._run.result()
-                yield chunker.finish(result.finish_reason, result.message.metadata)
-                return
+                return chunker.finish(result.finish_reason, result.message.metadata)
             except Exception as error:  # `before_step` may end a turn with any.
-                ending: Exception | None = error
-                if isinstance(error, AbortError) and error.interrupted:
-                    ending = await self._carry_on(error)
-                if ending:
-                    yield chunker.fail(ending)
-                    return
-                yield chunker.retell()
+                interrupted = isinstance(error, AbortError) and error.interrupted
+                if ending := await self._carry_on(error) if interrupted else error:
+                    return chunker.fail(ending)
+                await write(_encode(chunker.retell()))
 
-    async def _carry_on(self, abort: AbortError) -> Exception | None:
+    async def _carry_on(self, abort: Exception) -> Exception | None:
         """Resume the turn, which ended because its runtime did; or say why that cannot be."""
         try:
             last = self._convo.resume()
@@ -103,6 +91,13 @@ class TurnStream(Response):
                 self._run = run
                 return None
         return abort
+
+
+async def _hangs_up(receive: Receive, within: float) -> bool:
+    with anyio.move_on_after(within) as wait, suppress(OSError):
+        while (await receive())["type"] != "http.disconnect":
+            pass
+    return not wait.cancelled_caught
 
 
 def _encode(chunks: Iterable[Chunk]) -> bytes:

@@ -26,7 +26,7 @@ from greenroom.server import User, chat_app, from_ui, to_ui
 from greenroom.stores.memory import MemoryConnection
 from greenroom.testing import HANG, Call, Delay, Scripted
 from tests.processes import until
-from tests.serving import ROOT, chunks, http, says, serve_command, serving, text_of
+from tests.serving import ROOT, by_name, chunks, http, says, serve_command, serving, text_of
 from tests.shop import refund
 
 ROUTES = [
@@ -260,6 +260,32 @@ async def test_a_client_that_never_reads_holds_up_neither_its_turn_nor_the_next(
     async with ann_at(model) as web, raw_post(web.url, f"content-length: {len(body)}", body):
         await until(lambda: model.requests)
         assert answered(await web.post("/api/chat", json=says("More", id="m2"))) == "Next."
+
+
+@pytest.mark.parametrize("told_by", ["receive", "send"])
+async def test_a_silent_stream_is_kept_open_until_its_client_goes(autojump_clock, told_by):
+    requests = [{"type": "http.request", "body": json.dumps(says("Hi")).encode()}]
+    pings = []
+
+    async def receive():
+        if requests:
+            return requests.pop()
+        await trio.sleep_until(50 if told_by == "receive" else 1000)
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        if trio.current_time() > 50:
+            raise BrokenPipeError
+        if message.get("body", b"").startswith(b":"):
+            pings.append(trio.current_time())
+
+    async with greenroom.open_runtime([Scripted([Delay(100), "Late."])]) as ai:
+        headers = [(b"authorization", b"Bearer ann")]
+        scope = {"type": "http", "method": "POST", "path": "/api/chat", "headers": headers}
+        await chat_app(ai, authenticate=by_name)(scope, receive, send)
+        assert (pings, trio.current_time()) == ([15, 30, 45], 50 if told_by == "receive" else 60)
+        run = await ai.conversation("web:ann:c1").attach()
+        assert await run.text() == "Late."
 
 
 async def test_the_history_has_the_answer_so_far_and_no_system_message():
