@@ -13,15 +13,9 @@ from attrs import frozen
 from greenroom.actors import events
 from greenroom.actors.events import Event, ReasoningDelta, TextDelta
 from greenroom.providers.data import JSON
-from greenroom.providers.errors import (
-    AbortError,
-    GreenroomError,
-    NoProviderError,
-    ProviderError,
-    StoreError,
-    TurnTimeoutError,
-)
+from greenroom.providers.errors import AbortError, TurnTimeoutError
 
+from .failures import explain
 from .ui import ui_metadata
 
 Chunk = dict[str, JSON]
@@ -34,20 +28,6 @@ _REASONS = {
     "content-filter": "content-filter",
 }
 _ENDINGS: Mapping[type, str] = {AbortError: "aborted", TurnTimeoutError: "timed-out"}
-# What these say of keys, hosts and paths is for the operator.
-_PRIVATE: Mapping[type, str] = {
-    NoProviderError: "No model can take this message now.",
-    ProviderError: "The model could not answer: try again.",
-    StoreError: "The conversation could not be read or saved: try again.",
-}
-
-
-def explain(error: Exception, operator: bool) -> str:
-    """What a client is told of `error`."""
-    if not isinstance(error, GreenroomError):
-        return f"The answer failed with {type(error).__name__}."
-    private = (text for kind, text in _PRIVATE.items() if isinstance(error, kind) and not operator)
-    return next(private, str(error))
 
 
 @frozen

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import groupby
 
 from greenroom.providers.data import JSON, freeze, thaw
@@ -52,7 +53,12 @@ def camel(value: JSON) -> JSON:
     """`value` with the keys of its dicts spelt as JavaScript would."""
     if not isinstance(value, Mapping):
         return value
-    return {re.sub("_(.)", lambda m: m[1].upper(), key): camel(item) for key, item in value.items()}
+    return {_camel_key(key): camel(item) for key, item in value.items()}
+
+
+@lru_cache
+def _camel_key(key: str) -> str:
+    return re.sub("_(.)", lambda found: found[1].upper(), key)
 
 
 def _part_to_ui(part: Part, approvals: Collection[str]) -> JSON:

@@ -1,0 +1,130 @@
+"""What each route under /api does, once it is known who asks."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from greenroom.providers.data import JSON
+from greenroom.providers.errors import ArgumentError
+from greenroom.providers.messages import FilePart
+
+from ..runtime import Runtime, Summary
+from .access import User
+from .chats import Chat, checked_id
+from .panel import Panel
+
+_LISTED = 30
+
+
+class Api:
+    """A handler returns JSON data, or a response of its own."""
+
+    def __init__(
+        self, ai: Callable[[], Runtime], body_bytes: int, options: Mapping[str, Any]
+    ) -> None:
+        self._ai, self._body_bytes, self._options = ai, body_bytes, options
+        self._panel: Panel | None = None
+
+    async def post(self, request: Request, user: User) -> Response:
+        body = await self._read(request)
+        return await self._chat(user, body.get("id")).post(body)
+
+    async def chats(self, request: Request, user: User) -> JSON:
+        offset = request.query_params.get("offset", "0")
+        if not offset.isdecimal() or len(offset) > 9:
+            raise ArgumentError("offset must be the number of chats to skip.")
+        prefix = user.conversation_id("")
+        found: list[Summary] = []
+        while page := await self._ai().list_conversations(
+            prefix=prefix, after=found[-1].id if found else None, limit=1000
+        ):
+            found += page
+        rest = sorted(found, key=lambda summary: -summary.used_at)[int(offset) :]
+        chats = [
+            {
+                "id": summary.id.removeprefix(prefix),
+                "title": await self._title(summary.id),
+                "usedAt": summary.used_at,
+                "unfinished": summary.unfinished,
+            }
+            for summary in rest[:_LISTED]
+        ]
+        return {"chats": chats, "more": len(rest) > _LISTED}
+
+    async def history(self, request: Request, user: User) -> JSON:
+        return await self._chat(user, request.path_params["id"]).history()
+
+    async def resume(self, request: Request, user: User) -> Response:
+        return await self._chat(user, request.path_params["id"]).resume()
+
+    async def stop(self, request: Request, user: User) -> Response:
+        await self._chat(user, request.path_params["id"]).convo.stop()
+        return Response(status_code=204)
+
+    async def reset(self, request: Request, user: User) -> Response:
+        # Or a client could rid itself of the system messages that a conversation starts with.
+        opening = self._options_of(user).get("messages", ())
+        await self._chat(user, request.path_params["id"]).convo.reset(opening)
+        return Response(status_code=204)
+
+    async def delete(self, request: Request, user: User) -> Response:
+        await self._chat(user, request.path_params["id"]).convo.delete()
+        return Response(status_code=204)
+
+    async def me(self, request: Request, user: User) -> JSON:
+        if user.operator:
+            self._watch()
+        return {"id": user.id, "operator": user.operator}
+
+    async def inspect(self, request: Request, user: User) -> JSON:
+        if not user.operator:
+            raise HTTPException(403, "Only an operator may see the runtime.")
+        return self._watch().view()
+
+    @property
+    def ready(self) -> bool:
+        return any(provider.ready for provider in self._ai().providers)
+
+    def _watch(self) -> Panel:
+        if self._panel is None or self._panel.ai is not self._ai():
+            self._panel = Panel(self._ai())
+        return self._panel
+
+    def _chat(self, user: User, chat_id: object) -> Chat:
+        chat_id = checked_id(chat_id, "A chat's id")
+        if "/" in chat_id:
+            raise ArgumentError("A chat's id is part of its routes, so it cannot hold a slash.")
+        convo = self._ai().conversation(user.conversation_id(chat_id), **self._options_of(user))
+        return Chat(convo, user)
+
+    def _options_of(self, user: User) -> dict[str, Any]:
+        return {**self._options, **user.options, "user_id": user.id}
+
+    async def _title(self, conversation_id: str) -> str:
+        message = await self._ai().conversation(conversation_id)._first_question()
+        if message is None:
+            return ""
+        names = (part.filename for part in message.parts if isinstance(part, FilePart))
+        return " ".join((message.text or next(names, "") or "")[:80].split())
+
+    async def _read(self, request: Request) -> dict[str, JSON]:
+        advice = "send only the last message and smaller files, or raise body_bytes"
+        refusal = HTTPException(413, f"The request is past {self._body_bytes:,} bytes: {advice}.")
+        if int(request.headers.get("content-length", 0)) > self._body_bytes:
+            raise refusal
+        content = bytearray()
+        try:
+            async for piece in request.stream():
+                content += piece
+                if len(content) > self._body_bytes:
+                    raise refusal
+            body = json.loads(content)
+        except (ValueError, RecursionError, ClientDisconnect):
+            body = None
+        if not isinstance(body, dict):
+            raise ArgumentError('The body must be a JSON object with "id" and "messages".')
+        return body
