@@ -49,7 +49,7 @@ def serve(
     system: System = None,
     timeout: Timeout = None,
     store: Store = None,
-    model: Models = None,
+    models: Models = None,
     base_url: BaseUrl = None,
     temperature: Temperature = None,
     max_tokens: MaxTokens = None,
@@ -65,9 +65,14 @@ def serve(
     options = _load(target) if target else {}
     options |= {name: value for name, value in given.items() if value is not None}
     runtime = {name: options.pop(name) for name in _OF_THE_RUNTIME if name in options}
-    if model or base_url or "providers" not in runtime:
+    if models or base_url or "providers" not in runtime:
         settings = {"temperature": temperature, "max_tokens": max_tokens}
-        runtime["providers"] = providers_for(model, base_url, **settings)
+        runtime["providers"] = providers_for(models, base_url, **settings)
+    elif temperature is not None or max_tokens is not None:
+        raise ArgumentError(
+            f"--temperature and --max-tokens do not reach the providers in {target}: "
+            "set them there, or add --model."
+        )
     run(host, port, origin or [], runtime | {"store": store_url(store)}, options)
 
 

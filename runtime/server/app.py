@@ -57,8 +57,10 @@ def chat_app(
     """
     if not callable(authenticate):
         raise ArgumentError("authenticate must be a function from a request to its user's id.")
-    if isinstance(origins, str) or not all("://" in origin for origin in origins):
+    if isinstance(origins, str) or any("://" not in each or "*" in each for each in origins):
         raise ArgumentError('origins must list sites, as in ["https://app.example"], and no "*".')
+    if not isinstance(body_bytes, int | float) or not body_bytes > 0:
+        raise ArgumentError("body_bytes must be a number of bytes above 0.")
     if "user_id" in options:
         raise ArgumentError("A conversation's user_id comes from authenticate: leave it out.")
     if not callable(ai):

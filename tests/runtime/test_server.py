@@ -370,9 +370,17 @@ async def test_health_needs_no_token_and_fails_while_no_provider_is_ready():
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"authenticate": None}, {"origins": ["*"]}, {"origins": "http://a"}, {"user_id": "ann"}],
+    [
+        {"authenticate": None},
+        {"origins": ["*"]},
+        {"origins": ["https://*.example"]},
+        {"origins": "http://a"},
+        {"body_bytes": "9"},
+        {"body_bytes": None},
+        {"user_id": "ann"},
+    ],
 )
-async def test_an_unsafe_app_cannot_be_made(wrong):
+async def test_an_unsafe_or_broken_app_cannot_be_made(wrong):
     async with greenroom.open_runtime([Scripted()]) as ai:
         with pytest.raises(ArgumentError, match=next(iter(wrong))):
             chat_app(ai, **{"authenticate": lambda request: "ann"} | wrong)
@@ -421,15 +429,17 @@ async def test_serve_makes_a_token_and_checks_it_the_host_and_the_origin(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("target", "reason"),
+    ("arguments", "reason"),
     [
         ("tests.shop", "MODULE:OPTIONS"),
         ("nowhere:options", "nowhere"),
         ("tests.shop:refund", "dict"),
+        ("tests.shop:options --temperature 0", "set them there"),
+        ("tests.shop:options --max-tokens 9", "set them there"),
     ],
 )
-def test_serve_names_what_is_wrong_with_its_options(target, reason):
-    command = [sys.executable, "-m", "greenroom.cli", "serve", target]
+def test_serve_names_what_is_wrong_with_its_options(arguments, reason):
+    command = [sys.executable, "-m", "greenroom.cli", "serve", *arguments.split()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, reason in done.stderr, "Traceback" in done.stderr) == (1, True, False)
 
