@@ -1,42 +1,24 @@
-"""OpenTelemetry spans and metrics, by version 0.1.0 of the GenAI semantic conventions."""
+"""A span for each turn, request and tool call, and the metrics that go with them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import version
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
-import msgspec
 import trio
-
-try:
-    from opentelemetry import metrics, trace
-except ImportError as error:
-    raise ImportError("OpenTelemetry is not installed: install greenroom[otel].") from error
+from opentelemetry import metrics, trace
 
 from greenroom.actors.answer import Answer
 from greenroom.actors.events import ReasoningDelta, TextDelta
 from greenroom.actors.tracing import Tracer
 from greenroom.providers.contract import Provider, Step
-from greenroom.providers.data import JSON
-from greenroom.providers.errors import AbortError, ArgumentError, ProviderError
-from greenroom.providers.messages import (
-    FilePart,
-    Message,
-    Part,
-    ReasoningPart,
-    TextPart,
-    ToolCallPart,
-    Usage,
-)
+from greenroom.providers.errors import AbortError, ProviderError
+from greenroom.providers.messages import ToolCallPart, Usage
 from greenroom.providers.wire.provider import WireProvider
 
-from . import sync
-from .runtime import Resident, Runtime
-
-__all__ = ["instrument"]
+from ..runtime import Runtime
+from .content import of_call, of_step
 
 Attributes = Mapping[str, Any]
 
@@ -48,48 +30,6 @@ _TOKENS = {
     "reasoning_tokens": "reasoning.output_tokens",
 }
 """The fields of `Usage`, and what the conventions call them."""
-_GAUGES: dict[str, tuple[str, Callable[[Resident], int]]] = {
-    "greenroom.actors": ("{actor}", lambda actor: 1),
-    "greenroom.turns.running": ("{turn}", lambda actor: actor.running is not None),
-    "greenroom.turns.queued": ("{turn}", lambda actor: actor.queued),
-    "greenroom.sessions": ("{session}", lambda actor: actor.session != "none"),
-}
-_gauged: WeakKeyDictionary[metrics.MeterProvider, WeakSet["_Spans"]] = WeakKeyDictionary()
-"""A gauge can be made only once, and never removed, so each adds up its provider's runtimes."""
-
-
-def instrument(
-    ai: Runtime | sync.Runtime,
-    *,
-    content: bool = False,
-    tracer_provider: trace.TracerProvider | None = None,
-    meter_provider: metrics.MeterProvider | None = None,
-) -> None:
-    """Report on `ai` from now on, to the global providers or to these. A later call replaces this.
-
-    With `content`, spans carry prompts, answers, and tools' arguments and results.
-    """
-    runtime = ai._inner if isinstance(ai, sync.Runtime) else ai
-    if not isinstance(runtime, Runtime):
-        raise ArgumentError("instrument takes an open runtime: call it inside the `with` block.")
-    meter_provider = meter_provider or metrics.get_meter_provider()
-    scope = "greenroom", version("greenroom")
-    meter = meter_provider.get_meter(*scope)
-    spans = _Spans(runtime, trace.get_tracer(*scope, tracer_provider), meter, content)
-    runtime._host.tracing.tracer = spans
-    if meter_provider not in _gauged:
-        _gauged[meter_provider] = WeakSet()
-        for name, (unit, count) in _GAUGES.items():
-            observe = partial(_observe, _gauged[meter_provider], count)
-            meter.create_observable_gauge(name, [observe], unit)
-    _gauged[meter_provider].add(spans)
-
-
-def _observe(
-    everyone: Iterable["_Spans"], count: Callable[[Resident], int], _: metrics.CallbackOptions
-) -> list[metrics.Observation]:
-    runtimes = [each.ai for each in everyone if each.ai._host.tracing.tracer is each]
-    return [metrics.Observation(sum(count(actor) for ai in runtimes for actor in ai.inspect()))]
 
 
 class _Operation:
@@ -121,7 +61,7 @@ class _Operation:
         self.span.end()
 
 
-class _Spans(Tracer):
+class Spans(Tracer):
     def __init__(
         self, ai: Runtime, tracer: trace.Tracer, meter: metrics.Meter, content: bool
     ) -> None:
@@ -210,7 +150,7 @@ class _Spans(Tracer):
                 self._first_chunk.record(wait, request.labels)
             self._count(request, answer.step_usage)
             if self._content and span.is_recording():
-                span.set_attributes(_exchange(step, [*answer.parts()[first_part:], *calls], reason))
+                span.set_attributes(of_step(step, [*answer.parts()[first_part:], *calls], reason))
             request.end(_failure(request.error))
 
     def _count(self, request: _Operation, usage: Usage) -> None:
@@ -233,9 +173,7 @@ class _Spans(Tracer):
         finally:
             call = answer.call(call.call_id)
             if self._content and tool.span.is_recording():
-                tool.span.set_attribute("gen_ai.tool.call.arguments", _json(call.args))
-                if call.state == "done":
-                    tool.span.set_attribute("gen_ai.tool.call.result", _json(call.result))
+                tool.span.set_attributes(of_call(call))
             tool.end(_failure(tool.error) if tool.error else call.error and "ToolError")
 
 
@@ -257,48 +195,3 @@ def _failure(error: BaseException | None) -> str | None:
     if isinstance(error, ProviderError) and error.status:
         return str(error.status)
     return type(error).__name__
-
-
-# Content, in the shapes of the conventions' JSON schemas
-
-
-def _json(value: JSON) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _exchange(step: Step, reply: Sequence[Part], reason: str) -> Attributes:
-    prompt = [each for message in step.messages for each in _messages(message)]
-    output = {"role": "assistant", "parts": _parts(reply), "finish_reason": reason}
-    system = step.setup.system
-    return _known(
-        {
-            "gen_ai.system_instructions": _json(_parts([TextPart(system)])) if system else None,
-            "gen_ai.input.messages": _json(prompt),
-            "gen_ai.output.messages": _json([output]),
-        }
-    )
-
-
-def _messages(message: Message) -> Iterator[JSON]:
-    for parts in message.steps():
-        yield {"role": message.role, "parts": _parts(parts)}
-        if results := [
-            {"type": "tool_call_response", "id": p.call_id, "response": p.error or p.result}
-            for p in parts
-            if isinstance(p, ToolCallPart)
-        ]:
-            yield {"role": "tool", "parts": results}
-
-
-def _parts(parts: Iterable[Part]) -> list[JSON]:
-    told: list[JSON] = []
-    for part in parts:
-        match part:
-            case TextPart(text) | ReasoningPart(text):
-                told.append({"type": part.type, "content": text})
-            case ToolCallPart(call_id, name, args):
-                call = {"type": "tool_call", "id": call_id or None, "name": name, "arguments": args}
-                told.append(call)
-            case FilePart(media_type):  # Megabytes of base64 would choke a collector.
-                told.append({"type": "attachment", "mime_type": media_type})
-    return told
