@@ -1,4 +1,4 @@
-"""For the tests of applications, and of providers."""
+"""For the tests of applications, providers and stores."""
 
 from .scripted import HANG, Call, Delay, Finish, Reasoning, Request, Scripted
 from .store_suite import StoreSuite

@@ -1,7 +1,7 @@
 """The tests that every store must pass."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import trio
@@ -22,26 +22,12 @@ from greenroom.providers.messages import (
     new_id,
 )
 
-ODD_NAMES = sorted(
+_ODD_NAMES = sorted(
     [
-        *(
-            "a",
-            "A",
-            "a ",
-            "a\0",
-            "a\0b",
-            "a\1",
-            "a\0010",
-            "a\2",
-            "a%",
-            "a_",
-            "a\\",
-            "ab",
-            "1",
-            "01",
-        ),
-        *("'; DROP TABLE messages; --", '"]', "null", "é", "e\u0301", "\u2028", "\ud7ff", "\ud800"),
-        *("\uffff", "😀", "a\U0010ffff", "a\U0010ffff\U0010ffffz"),
+        *("a", "A", "a ", "ab", "1", "01", "a\0", "a\0b", "a\1", "a\0010", "a\2"),
+        *("a%", "a_", "a\\", "'; DROP TABLE messages; --", '"]', "null"),
+        *("é", "e\u0301", "\u2028", "\ud7ff", "\ud800", "\uffff", "😀"),
+        *("a\U0010ffff", "a\U0010ffff\U0010ffffz"),
     ]
 )
 
@@ -197,13 +183,13 @@ class StoreSuite:
 
     async def test_odd_names_stay_apart_and_sort_by_code_point(self, store: Store) -> None:
         async with _open(store) as db:
-            for n, name in enumerate(ODD_NAMES):
+            for n, name in enumerate(_ODD_NAMES):
                 await _write(db, name, append=_said(str(n)))
-            for n, name in enumerate(ODD_NAMES):
+            for n, name in enumerate(_ODD_NAMES):
                 assert _texts(await db.history(name)) == [str(n)]
                 for query, expected in {
-                    Query(after=name, limit=3): ODD_NAMES[n + 1 : n + 4],
-                    Query(prefix=name): [other for other in ODD_NAMES if other.startswith(name)],
+                    Query(after=name, limit=3): _ODD_NAMES[n + 1 : n + 4],
+                    Query(prefix=name): [other for other in _ODD_NAMES if other.startswith(name)],
                 }.items():
                     assert [found for found, _ in await db.search(query)] == expected, query
 
@@ -245,10 +231,8 @@ class StoreSuite:
             assert not await witness.alive([db.node])
 
 
-@asynccontextmanager
-async def _open(store: Store) -> AsyncIterator[Connection]:
-    async with store.connect(lambda signal: None) as db:
-        yield db
+def _open(store: Store) -> AbstractAsyncContextManager[Connection]:
+    return store.connect(lambda signal: None)
 
 
 def _head(**fields: Any) -> Head:
