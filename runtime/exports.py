@@ -1,7 +1,7 @@
 """A conversation as JSON, and back."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
 
 from attrs import evolve, fields_dict
 
@@ -11,15 +11,17 @@ from greenroom.actors.upkeep import Contents
 from greenroom.providers.data import EMPTY, JSON, thaw
 from greenroom.providers.errors import ArgumentError
 from greenroom.providers.limits import Limits
-from greenroom.providers.messages import Message, new_id, now
+from greenroom.providers.messages import Message, Part, new_id, now
 from greenroom.providers.serial import dump, load
 
 FORMAT = 1
 _WHAT = "The saved conversation"
+_KEYS = {kind: {"type", *fields_dict(kind)} for kind in (Message, *get_args(Part))}
 
 
 def to_json(contents: Contents) -> dict[str, JSON]:
     stats = contents.stats
+    # `dump` would leave out those that have their defaults.
     counts = ("user_turns", "assistant_turns", "total_messages", "last_message_at")
     return {
         "format": FORMAT,
@@ -36,9 +38,9 @@ def from_json(data: object, limits: Limits) -> Contents:
     if not isinstance(data, Mapping) or not isinstance(data.get("history"), list):
         raise ArgumentError(f'{_WHAT} must be a dict with a "history" list, as `to_json` gives.')
     if "format" in data:
-        session_id, history, stats = data.get("session_id"), _own(data), data.get("stats")
+        session_id, history, stats = data.get("session_id"), _own_history(data), data.get("stats")
     elif "sessionId" in data:
-        session_id, history, stats = data["sessionId"], _chaos(data["history"]), None
+        session_id, history, stats = data["sessionId"], _chaos_history(data["history"]), None
     else:
         raise ArgumentError(f'{_WHAT} has no "format": it did not come from `to_json`.')
     session_id = optional_name(session_id, "session_id") or new_id()
@@ -53,7 +55,7 @@ def from_json(data: object, limits: Limits) -> Contents:
     )
 
 
-def _own(data: Mapping[str, Any]) -> list[Message]:
+def _own_history(data: Mapping[str, Any]) -> Iterator[Message]:
     version = data["format"]
     if type(version) is not int or version < 1:
         raise ArgumentError(f'{_WHAT} is damaged: its "format" is not a version number.')
@@ -61,10 +63,10 @@ def _own(data: Mapping[str, Any]) -> list[Message]:
         raise ArgumentError(
             f"{_WHAT} has format {version}, and this Greenroom reads up to {FORMAT}: upgrade it."
         )
-    return [
+    return (
         _message(message, f"Message {number} of the saved conversation")
         for number, message in enumerate(data["history"], 1)
-    ]
+    )
 
 
 def _message(data: JSON, what: str) -> Message:
@@ -73,21 +75,19 @@ def _message(data: JSON, what: str) -> Message:
     if not isinstance(data["parts"], list):
         raise ArgumentError(f'{what} is damaged: its "parts" are not a list.')
     for given, value in [(data, message), *zip(data["parts"], message.parts, strict=True)]:
-        if unknown := given.keys() - fields_dict(type(value)).keys() - {"type"}:
+        if unknown := given.keys() - _KEYS[type(value)]:
             raise ArgumentError(f"{what} cannot have {min(map(repr, unknown))}: rename or drop it.")
     return message
 
 
-def _chaos(history: list[JSON]) -> list[Message]:
+def _chaos_history(history: list[JSON]) -> Iterator[Message]:
     """The history of a conversation saved by the Chaos AI SDK."""
-    messages = []
     for number, item in enumerate(history, 1):
         match item:
             case {"type": "message", "role": role, "content": str(content)}:
-                messages.append(Message(role, content))
+                yield Message(role, content)
             case _:
                 raise ArgumentError(
                     f'Item {number} of the saved history is not {{"type": "message", "role", '
                     '"content"} with text as content: remove or convert it.'
                 )
-    return messages
