@@ -13,7 +13,7 @@ import trio
 from greenroom.actors.records import Head, Receipt
 from greenroom.actors.store import Change, Connection, Loaded, Query, Signal
 from greenroom.providers.data import JSON
-from greenroom.providers.errors import StoreError
+from greenroom.providers.errors import ArgumentError, StoreError
 from greenroom.providers.messages import Message
 
 from . import rows
@@ -59,6 +59,12 @@ def check_format(found: int, where: str) -> None:
         )
 
 
+def checked_timeout(timeout: object) -> float:
+    if isinstance(timeout, int | float) and 0 < timeout <= 86_400:
+        return timeout
+    raise ArgumentError("A store's timeout must be a number of seconds above 0, a day at most.")
+
+
 class SQLConnection(Connection):
     """Reads and writes have a link and a thread each, so that neither waits for the other."""
 
@@ -72,10 +78,11 @@ class SQLConnection(Connection):
         self._batchers: list[Batcher[Any, Any]] = []
         self._commits = self._batcher(partial(self._writing.call, self._commit_all))
         self._scrubs = self._batcher(self._scrub_all)
-        self._roll_calls = self._batcher(self._alive_all)
+        self._roll_calls = self._batcher(self._find_dead)
         self._versions = self._lookup(dialect.version())
         self._receipts = self._lookup(dialect.receipt())
         self._histories = self._lookup(dialect.history())
+        # One for each length of tail, since SQLite cannot take a `LIMIT` from a row.
         self._loads = cache(partial(self._lookup, dialect.load()))
 
     @asynccontextmanager
@@ -121,13 +128,14 @@ class SQLConnection(Connection):
         if found is None:
             return None
         head, system, recent, inbox = found
-        return Loaded(rows.value(head, Head), _messages(system + recent), _messages(inbox))
+        history = await _messages(system + recent)
+        return Loaded(rows.value(head, Head), history, await _messages(inbox))
 
     async def history(
         self, conversation_id: str, start: int = 0, stop: int | None = None
     ) -> Sequence[Message]:
         span = (key(conversation_id), start, _LARGEST if stop is None else stop)
-        return _messages(await self._with_files(self._histories, span, lambda view: [view]))
+        return await _messages(await self._with_files(self._histories, span, lambda view: [view]))
 
     async def _with_files(
         self, lookup: Batcher[Any, JSON], question: object, lists: Callable[[JSON], JSON]
@@ -182,7 +190,7 @@ class SQLConnection(Connection):
         dead = await self._roll_calls.ask(others) if others else others
         return set(nodes) - dead
 
-    async def _alive_all(self, asked: list[set[str]]) -> list[set[str]]:
+    async def _find_dead(self, asked: list[set[str]]) -> list[set[str]]:
         nodes = set().union(*asked)
         return [nodes - await self._presence.alive(nodes)] * len(asked)
 
@@ -218,5 +226,10 @@ class SQLConnection(Connection):
         return text and rows.decode(text)
 
 
-def _messages(found: list[JSON]) -> list[Message]:
-    return [rows.value(message, Message) for _, message in sorted(found, key=_first)]
+async def _messages(found: list[JSON]) -> list[Message]:
+    messages = []
+    for _, message in sorted(found, key=_first):
+        messages.append(rows.value(message, Message))
+        if len(messages) % 1000 == 0:  # So that a long history does not hold up other tasks.
+            await trio.lowlevel.checkpoint()
+    return messages

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from greenroom.actors.store import Connection, Signal, Store
 from greenroom.providers.errors import ArgumentError, StoreError
 
-from .database import Link, SQLConnection, check_format
+from .database import Link, SQLConnection, check_format, checked_timeout
 from .postgres_presence import NODES, PostgresPresence
 from .postgres_session import Refused, Session, settings_from
 from .rows import SETS, Write, arguments
@@ -32,7 +32,7 @@ class PostgresStore(Store):
             raise ArgumentError("The schema's name may hold only a-z, 0-9 and _, 63 at most.")
         self._settings = settings_from(_OWN.sub("", url).rstrip("?&"))
         self._direct = self._settings | {n.removeprefix("direct_"): v for n, v in own.items()}
-        self._timeout = timeout
+        self._timeout = checked_timeout(timeout)
 
     def connect(
         self, on_signal: Callable[[Signal], None]

@@ -84,7 +84,8 @@ class PostgresPresence(Presence):
     def _join(self, deadline: float) -> None:
         self._enter(deadline)
         if self._own.pooled:
-            self._spare.run(deadline, "SELECT pg_notify($1, '0.W10=')", _channel(self.node))
+            [no_signals] = _pieces([])
+            self._spare.run(deadline, "SELECT pg_notify($1, $2)", _channel(self.node), no_signals)
             if not any(self._own.notifications(1, self._bell)[0] for _ in range(3)):
                 self._own.run(deadline, "SELECT pg_advisory_unlock($1)", self._lock)
                 self._own.run(deadline, f'UNLISTEN "{_channel(self.node)}"')
@@ -124,16 +125,7 @@ class PostgresPresence(Presence):
                 self._own.close()
                 raise
             self._steady_since = time.monotonic()
-        pieces = []
-        for node, signals in mail.items():
-            text = base64.b64encode(f"[{','.join(signals)}]".encode()).decode()
-            # Each counts down to the last, which also keeps the server from folding equal ones.
-            starts = range(0, len(text), _PIECE)
-            pieces += [
-                (_channel(node), f"{len(starts) - n}.{text[start : start + _PIECE]}")
-                for n, start in enumerate(starts, 1)
-            ]
-        if pieces:
+        if pieces := [(_channel(node), piece) for node in mail for piece in _pieces(mail[node])]:
             # The notifications of one transaction arrive whole, in order, with none in between.
             source = self._sql.rows("$1", "channel piece")
             self._run_own(f"SELECT pg_notify(channel, piece) FROM {source}", rows.encode(pieces))
@@ -156,6 +148,13 @@ class PostgresPresence(Presence):
             self._asking.close()
             self._own.close()
             self._spare.close()
+
+
+def _pieces(signals: list[str]) -> list[str]:
+    """Each counts down to the last, which also keeps the server from folding equal ones."""
+    text = base64.b64encode(f"[{','.join(signals)}]".encode()).decode()
+    starts = range(0, len(text), _PIECE)
+    return [f"{len(starts) - n}.{text[at : at + _PIECE]}" for n, at in enumerate(starts, 1)]
 
 
 def _channel(node: str) -> str:

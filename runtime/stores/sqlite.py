@@ -13,7 +13,7 @@ from greenroom.actors.store import Connection, Signal, Store
 from greenroom.providers.errors import ArgumentError, StoreError
 
 from .batch import Outage
-from .database import Link, SQLConnection, check_format
+from .database import Link, SQLConnection, check_format, checked_timeout
 from .rows import SETS, Write, arguments
 from .sql import DOCUMENTS, FORMAT, Dialect
 from .sqlite_presence import FolderPresence
@@ -48,7 +48,7 @@ class SQLiteStore(Store):
         if os.fspath(path) in ("", ":memory:") or "\0" in os.fspath(path):
             raise ArgumentError("SQLite needs a file's path. For no file at all, use store=None.")
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
-        self._timeout = timeout
+        self._timeout = checked_timeout(timeout)
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"

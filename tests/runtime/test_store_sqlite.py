@@ -160,6 +160,12 @@ def test_a_store_that_names_no_file_is_refused(url):
         connected(url)
 
 
+@pytest.mark.parametrize("timeout", [None, "30", -1])
+def test_a_timeout_that_is_no_length_of_time_is_refused(path, timeout):
+    with pytest.raises(ArgumentError, match="timeout"):
+        SQLiteStore(path, timeout=timeout)
+
+
 async def test_a_damaged_record_fails_its_own_conversation_only(path):
     async def load(db, name):
         if name == "fine":
