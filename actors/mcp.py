@@ -1,9 +1,10 @@
 """Tools from a Model Context Protocol server, as an application names one."""
 
+import math
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,8 +17,10 @@ from attrs import field, frozen
 from greenroom.providers.data import JSON
 from greenroom.providers.errors import ArgumentError, GreenroomError, ToolError
 from greenroom.providers.log import log
+from greenroom.providers.process import checked_command, checked_strings
 from greenroom.providers.shared import Shared
 
+from .inputs import checked_seconds
 from .tools import TIMEOUT, Tool, ToolContext, ToolSource
 
 if TYPE_CHECKING:
@@ -40,6 +43,8 @@ class Address:
 
 @frozen
 class _Choice:
+    """Which of a server's tools one `MCPServer` offers, and how."""
+
     only: frozenset[str] | None
     prefix: str
     approval: bool | frozenset[str]
@@ -75,32 +80,29 @@ class MCPServer(ToolSource):
         if find_spec("mcp") is None:
             raise ArgumentError("MCP servers need an extra: pip install 'greenroom[mcp]'.")
         url = server if isinstance(server, str) else None
-        command = () if isinstance(server, str) else tuple(os.fspath(word) for word in server)
-        if not command and not re.match(r"https?://[^/]", url or "", re.IGNORECASE):
-            raise ArgumentError("An MCP server is an http(s) URL, or a command as a list of words.")
+        command = checked_command(server) if url is None else ()
+        usual_name = os.path.basename(command[0]) if url is None else _host(url)
         if (env or cwd) if url else headers:
             raise ArgumentError(
                 "An MCP server's env and cwd go with a command, headers with a URL."
             )
-        if isinstance(only, str) or isinstance(approval, str):
-            raise ArgumentError("An MCP server's only and approval take a list of names.")
-        if not patience > 0 or not (timeout is None or timeout > 0):
-            raise ArgumentError("An MCP server's timeout and patience must be positive.")
-        self.name = name or (str(urlsplit(url).hostname) if url else os.path.basename(command[0]))
+        if not isinstance(prefix, str):
+            raise ArgumentError("An MCP server's prefix must be a str.")
+        self.name = name or usual_name
         self._address = Address(
             self.name,
             command,
-            frozenset((env or {}).items()),
+            frozenset(checked_strings(env, "env").items()),
             None if cwd is None else os.fspath(cwd),
             url,
-            frozenset((headers or {}).items()),
-            patience,
+            frozenset(checked_strings(headers, "headers").items()),
+            checked_seconds(patience, "patience") or math.inf,
         )
         self._choice = _Choice(
-            None if only is None else frozenset(only),
+            None if only is None else _names(only, "only"),
             prefix,
-            approval if isinstance(approval, bool) else frozenset(approval),
-            timeout,
+            approval if isinstance(approval, bool) else _names(approval, "approval"),
+            checked_seconds(timeout, "timeout"),
         )
 
     def __repr__(self) -> str:
@@ -162,6 +164,20 @@ class MCPServer(ToolSource):
             raise ToolError(f"The MCP server {self.name} keeps dropping its session.")
 
         return call
+
+
+def _host(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname:
+            return parts.hostname
+    raise ArgumentError("An MCP server is an http(s) URL, or a command as a list of words.")
+
+
+def _names(given: object, what: str) -> frozenset[str]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ArgumentError(f"An MCP server's {what} takes a list of names.")
+    return frozenset(given)
 
 
 @asynccontextmanager

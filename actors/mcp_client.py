@@ -25,13 +25,15 @@ from greenroom.providers.data import JSON
 from greenroom.providers.errors import ToolError
 from greenroom.providers.limits import Limits
 from greenroom.providers.log import bare, log
-from greenroom.providers.process import Child, open_child
+from greenroom.providers.process import Child, open_child, whole_lines
 
 from .mcp import Address
 from .tools import Tool
 
 _LONGEST = Limits().response_bytes
 _STALE_AFTER = 60
+_END = 200
+"""A message that cannot be read is searched for its id this many bytes from either end."""
 _ID_AT_AN_END = re.compile(rb'^\{[^{]*?"id": ?(\d+)|"id": ?(\d+)[^}]*\}\s*$')
 
 # Without a handler, the SDK's warnings go to stderr, and they quote what was sent.
@@ -46,7 +48,10 @@ class Connection:
         """What has been made of `offered`. Emptied when that changes."""
         self.client: Client
         self.child: Child | None = None
+        self.http_status = 200
+        """Of the answer to the latest message. The SDK's errors leave it out."""
         self.on_end: Callable[[], None] | None = None
+        """Set only while the connection may be used."""
         self._address = address
         self._listed_at = 0.0
         self._doubt = trio.Event()
@@ -136,7 +141,7 @@ def _text(block: types.ContentBlock) -> str:
 async def connect(address: Address, on_end: Callable[[], None]) -> AsyncIterator[Connection]:
     """Raises `ToolError` if the server cannot be opened. `on_end` asks for the block to be left."""
     connection = Connection(address)
-    transport = _over_http(address) if address.url else _over_stdio(address, connection)
+    transport = (_over_http if address.url else _over_stdio)(address, connection)
     connection.client = Client(transport, message_handler=connection.hear, cache=None)
     opened = False
     try:
@@ -153,15 +158,18 @@ async def connect(address: Address, on_end: Callable[[], None]) -> AsyncIterator
     except Exception as error:
         if opened:
             raise
-        reason = _why_not(bare(error), address, connection.child)
+        reason = _why_not(bare(error), address, connection)
         raise ToolError(f"The MCP server {address.name} could not be opened: {reason}.") from None
 
 
-def _why_not(error: Exception, address: Address, child: Child | None) -> str:
+def _why_not(error: Exception, address: Address, connection: Connection) -> str:
     if isinstance(error, trio.TooSlowError):
         return f"it did not answer in {address.patience:g} s (raise its patience if it is slow)"
     reason = str(error.__cause__ or error) or type(error).__name__
-    if child and isinstance(error, ConnectionClosedError):
+    if connection.http_status >= 400:
+        wrong = "its headers" if connection.http_status in (401, 403) else "its URL and its log"
+        reason = f"it answered HTTP {connection.http_status} ({reason.rstrip('.')}): check {wrong}"
+    if (child := connection.child) and isinstance(error, ConnectionClosedError):
         last_words = "".join(child.stderr.strip().splitlines()[-1:])
         reason = f"it exited with code {child.returncode}, saying {last_words!r}"
     for _, value in address.env | address.headers:
@@ -171,10 +179,15 @@ def _why_not(error: Exception, address: Address, child: Child | None) -> str:
 
 
 @asynccontextmanager
-async def _over_http(address: Address) -> AsyncIterator[Any]:
+async def _over_http(address: Address, connection: Connection) -> AsyncIterator[Any]:
+    async def note_status(response: httpx2.Response) -> None:
+        if response.request.method == "POST":  # A server may refuse the others and still be well.
+            connection.http_status = response.status_code
+
     make = partial(
         httpx2.AsyncClient,
         headers=dict(address.headers),
+        event_hooks={"response": [note_status]},
         timeout=httpx2.Timeout(None, connect=address.patience),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
     )
@@ -203,16 +216,13 @@ async def _over_stdio(address: Address, connection: Connection) -> AsyncIterator
                 await child.stdin.send_all(line.encode() + b"\n")
 
     async def read(child: Child) -> None:
-        line = bytearray()
+        unfinished = bytearray()
         with received, suppress(anyio.BrokenResourceError):
             async for chunk in child.stdout:
-                *ends, rest = chunk.split(b"\n")
-                for end in ends:
-                    if message := _parse(line + end):
+                for line in whole_lines(chunk, unfinished):
+                    if message := _parse(line):
                         await received.send(SessionMessage(message))
-                    line.clear()
-                line += rest
-                del line[_LONGEST:-200]
+                del unfinished[_LONGEST:-_END]
             connection.end()
             await child.wait()
 
@@ -228,7 +238,7 @@ async def _over_stdio(address: Address, connection: Connection) -> AsyncIterator
             nursery.cancel_scope.cancel()
 
 
-def _parse(line: bytearray) -> types.JSONRPCMessage | None:
+def _parse(line: bytes) -> types.JSONRPCMessage | None:
     """The message, or an error for the call that it was meant for. Stray output is dropped."""
     fault = f"The result is past the limit of {_LONGEST:,} bytes for an MCP message."
     if len(line) <= _LONGEST:
@@ -236,7 +246,7 @@ def _parse(line: bytearray) -> types.JSONRPCMessage | None:
             return types.jsonrpc_message_adapter.validate_json(line, by_name=False)
         except ValueError:
             fault = "The MCP server's answer could not be read."
-    ends = bytes(line[:200] + line[-200:])
+    ends = line[:_END] + line[-_END:]
     if b'"jsonrpc"' in ends and (found := _ID_AT_AN_END.search(ends)):
         error = types.ErrorData(code=types.PARSE_ERROR, message=fault)
         return types.JSONRPCError(jsonrpc="2.0", id=int(found[1] or found[2]), error=error)

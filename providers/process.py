@@ -1,6 +1,7 @@
 """Child processes that never outlive their block, nor the host."""
 
 import os
+import shlex
 import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -8,6 +9,7 @@ from subprocess import DEVNULL, PIPE
 
 import trio
 
+from .errors import ArgumentError
 from .log import bare
 
 _TAIL_BYTES = 4096
@@ -22,6 +24,40 @@ if read -r group; then
 fi
 [ -z "$1" ] || rm -rf -- "$1"
 """
+
+
+def checked_command(
+    command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+) -> tuple[str, ...]:
+    """The words of `command`. A string is split as a shell would."""
+    with suppress(TypeError, ValueError):
+        if isinstance(command, str):
+            command = shlex.split(command)
+        words = [command] if isinstance(command, os.PathLike) else command
+        if found := tuple(map(os.fsdecode, words)):
+            return found
+    raise ArgumentError('A command is a program and its arguments, such as ["node", "main.js"].')
+
+
+def checked_strings(given: object, what: str) -> dict[str, str]:
+    """A copy of an environment or the like. An error never shows a value, which may be a key."""
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"{what} must be a dict of strings.")
+    strings = dict(given or {})
+    for name, value in strings.items():
+        if not (isinstance(name, str) and isinstance(value, str)) or "\0" in name + value:
+            raise ArgumentError(f"{what}[{name!r}] must be a str, as must its name.")
+    return strings
+
+
+def whole_lines(chunk: bytes | bytearray, unfinished: bytearray) -> list[bytes]:
+    """The lines that `chunk` ends. `unfinished` carries the rest from one chunk to the next."""
+    *lines, rest = bytes(chunk).split(b"\n")
+    if lines and unfinished:
+        lines[0] = b"".join([unfinished, lines[0]])
+        unfinished.clear()
+    unfinished += rest
+    return lines
 
 
 class Child:

@@ -92,6 +92,8 @@ def with_sessions(app):
 
     async def serve(scope, receive, send):
         headers = dict(scope.get("headers", ()))
+        if b"x-refuse" in headers:
+            return await Response(status_code=int(headers[b"x-refuse"]))(scope, receive, send)
         if b"x-lost" not in headers:
             return await app(scope, receive, send)
         session = headers.get(b"mcp-session-id")

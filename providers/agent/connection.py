@@ -12,7 +12,7 @@ from attrs import Factory, define
 
 from ..data import JSON
 from ..limits import Limits
-from ..process import Child
+from ..process import Child, whole_lines
 
 
 def at(data: JSON, *path: str) -> JSON:
@@ -66,19 +66,16 @@ class Connection:
 
     async def read(self) -> None:
         """Take messages until the agent's output ends. Raises `LimitError` at an endless line."""
-        line = bytearray()
+        unfinished = bytearray()
         async for chunk in self._child.stdout:
-            *ends, start = chunk.split(b"\n")
-            for end in ends:
-                self._receive(line + end)
-                line.clear()
-            line += start
-            self._limits.check("response_bytes", len(line), "A message from the agent")
+            for line in whole_lines(chunk, unfinished):
+                self._receive(line)
+            self._limits.check("response_bytes", len(unfinished), "A message from the agent")
 
     def _send(self, **message: JSON) -> None:
         self._outbox.send_nowait(msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n")
 
-    def _receive(self, line: bytearray) -> None:
+    def _receive(self, line: bytes) -> None:
         try:
             # Not msgspec, which refuses the half of a surrogate pair that a delta may end with.
             message = json.loads(line)

@@ -3,10 +3,9 @@
 import hashlib
 import os
 import re
-import shlex
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Hashable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cached_property, partial
 from importlib import import_module
@@ -20,7 +19,7 @@ from ..contract import READY, Capabilities, Provider, Readiness, Session, Setup
 from ..data import EMPTY, JSON, freeze
 from ..errors import ArgumentError, ProviderError
 from ..log import bare
-from ..process import open_child
+from ..process import checked_command, checked_strings, open_child
 from ..wire.encoding import json_bytes
 from . import recipes
 from .seats import Seats
@@ -33,18 +32,6 @@ _INHERITED = re.compile(
 _SECRET = re.compile("auth|key|token|secret|password|https?_proxy|all_proxy", re.IGNORECASE)
 
 
-def _words(command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
-    try:
-        if isinstance(command, str):
-            command = shlex.split(command)
-        words = [command] if isinstance(command, os.PathLike) else command
-        if found := tuple(map(os.fsdecode, words)):
-            return found
-    except (TypeError, ValueError):
-        pass
-    raise ArgumentError('command must be a program and its arguments, such as ["agent", "--acp"].')
-
-
 @define(eq=False, repr=False, slots=False, kw_only=True)
 class Agent(Provider):
     """An Agent Client Protocol agent, with one process for each conversation's session.
@@ -54,7 +41,7 @@ class Agent(Provider):
     switch its own tools off. `docs/agents.md` describes the options.
     """
 
-    command: tuple[str, ...] = field(kw_only=False, converter=_words)
+    command: tuple[str, ...] = field(kw_only=False, converter=checked_command)
     env: Mapping[str, str] = EMPTY
     id: str = "agent"
     model: str | None = None
@@ -79,6 +66,8 @@ class Agent(Provider):
         cls, model: str | None = None, *, providers: Mapping[str, JSON] = EMPTY, **options: Any
     ) -> Self:
         """opencode. `model` is `"VENDOR/MODEL"`, and `providers` its config's `provider` table."""
+        if not isinstance(providers, Mapping):
+            raise ArgumentError("providers must be a dict, as in opencode's own config.")
         recipe = recipes.Opencode(freeze(providers, "providers"))
         return cls._preset("opencode", "opencode acp", recipe, model, options)
 
@@ -99,10 +88,9 @@ class Agent(Provider):
             raise ArgumentError("max_sessions must be a whole number of at least 1.")
         if not isinstance(self.stall_timeout, int | float) or not self.stall_timeout > 0:
             raise ArgumentError("stall_timeout must be a positive number of seconds, or math.inf.")
-        self.env = dict(self.env or {})
-        for name, value in self.env.items():
-            if not (isinstance(name, str) and isinstance(value, str)) or "\0" in name + value:
-                raise ArgumentError(f"env[{name!r}] must be a str, as must its name.")
+        if not isinstance(self.model, str | None):
+            raise ArgumentError("model must be a model's name, or None for the agent's own choice.")
+        self.env = checked_strings(self.env, "env")
         self.capabilities = Capabilities(tools=True, images=self.images, agent=True)
 
     @property

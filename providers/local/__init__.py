@@ -18,7 +18,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _model_name(model: str | os.PathLike[str] | None) -> str:
-    return DEFAULT_MODEL if model is None else os.fspath(model)
+    if model is None:
+        return DEFAULT_MODEL
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
+        raise ArgumentError("Local needs a repository or a path, or None for its default model.")
+    return os.fspath(model)
 
 
 def _half_the_cpus() -> int:
@@ -53,10 +57,6 @@ class Local(Provider):
     capabilities = Capabilities(tools=True, structured=True, images=True)
 
     def __attrs_post_init__(self) -> None:
-        if not self.model.strip():
-            raise ArgumentError(
-                "Local needs a repository or a path, or None for its default model."
-            )
         for name in ("context_tokens", "max_concurrency", "threads"):
             if not isinstance(count := getattr(self, name), int) or count < 1:
                 raise ArgumentError(f"{name} must be a whole number of at least 1.")
@@ -91,7 +91,7 @@ class Local(Provider):
                 f'"{settings.model}" cannot call tools, as its chat template leaves them out: '
                 "choose another model, or give Local a chat_template."
             )
-        with server.ending(setup.end):
+        with server.telling_of_exit(setup.end):
             async with self._client(endpoint).open_session(setup) as session:
                 yield session
 

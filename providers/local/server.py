@@ -13,7 +13,7 @@ from ..contract import Capabilities, Notify
 from ..data import JSON
 from ..errors import ProviderError
 from ..log import log
-from ..process import Child, open_child
+from ..process import Child, open_child, whole_lines
 
 # -P: a `json.py` or `numpy.py` in the working folder must not be imported.
 COMMAND = (sys.executable, "-P", "-m", "greenroom.providers.local.child")
@@ -62,7 +62,7 @@ class Server:
         raise ProviderError("The local model was closed while it started.", passing=True)
 
     @contextmanager
-    def ending(self, end: Callable[[], None]) -> Iterator[None]:
+    def telling_of_exit(self, end: Callable[[], None]) -> Iterator[None]:
         """Call `end` if the process goes while this block runs."""
         self._users.add(end)
         try:
@@ -80,10 +80,9 @@ class Server:
         key = secrets.token_urlsafe(32)
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             await child.stdin.send_all(json.dumps(asdict(settings) | {"key": key}).encode() + b"\n")
-        rest = b""
+        unfinished = bytearray()
         async for chunk in child.stdout:
-            *lines, rest = (rest + chunk).split(b"\n")
-            for line in lines:
+            for line in whole_lines(chunk, unfinished):
                 match json.loads(line):
                     case {"status": progress}:
                         self._progress = progress

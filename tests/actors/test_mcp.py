@@ -190,6 +190,15 @@ async def test_a_server_over_http_gets_its_headers_and_may_be_restarted(tmp_path
             assert (await use(ai, server, 'add {"a": 1, "b": 2}')).result == {"sum": 3}
 
 
+@pytest.mark.parametrize(("status", "advice"), [(401, "its headers"), (503, "its URL")])
+async def test_a_server_that_turns_the_host_away_is_named_with_its_status(tmp_path, status, advice):
+    port_file = tmp_path / "port"
+    port_file.write_text("0")
+    async with http_server(port_file) as url, open_runtime() as ai:
+        with pytest.raises(ToolError, match=f"HTTP {status}.*check {advice}"):
+            await use(ai, MCPServer(url, headers={"x-refuse": str(status)}), "pid")
+
+
 async def test_a_session_that_the_server_has_lost_is_replaced(tmp_path):
     port_file, line = tmp_path / "port", 'add {"a": 1, "b": 2}'
     port_file.write_text("0")
@@ -211,7 +220,14 @@ async def test_a_session_that_the_server_has_lost_is_replaced(tmp_path):
     ("server", "options"),
     [
         ("npx server", {}),
+        ("http://[oops", {}),
         ([], {}),
+        (["serve", "--port", 80], {}),
+        (["true"], {"env": {"TOKEN": None}}),
+        ("http://127.0.0.1/mcp", {"headers": {"Authorization": None}}),
+        (["true"], {"patience": "long"}),
+        (["true"], {"prefix": None}),
+        (["true"], {"approval": None}),
         (["true"], {"headers": {"a": "b"}}),
         (["true"], {"approval": "pay"}),
     ],

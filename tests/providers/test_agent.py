@@ -220,12 +220,20 @@ def test_the_status_says_how_to_make_an_agent_ready(stage, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"command": ""}, {"command": None}, {"env": {"A": 1}}, {"max_sessions": 0}],
+    [
+        {"command": ""},
+        {"command": None},
+        {"env": {"A": 1}},
+        {"env": ["A=1"]},
+        {"max_sessions": 0},
+        {"model": 4},
+        {"providers": ["mine"]},
+    ],
     ids=str,
 )
 def test_a_senseless_option_is_refused_by_name(options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
-        Agent.claude(**options)
+        Agent.opencode(**options)
 
 
 # Tools

@@ -141,7 +141,13 @@ async def test_without_the_extra_it_says_what_to_install(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"model": " "}, {"threads": 0}, {"context_tokens": "8k"}, {"chat_template": "tools.jinja"}],
+    [
+        {"model": " "},
+        {"model": 3},
+        {"threads": 0},
+        {"context_tokens": "8k"},
+        {"chat_template": "tools.jinja"},
+    ],
 )
 def test_wrong_options_are_refused_at_once(options):
     with pytest.raises(ArgumentError):
