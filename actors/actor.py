@@ -66,7 +66,9 @@ class Actor:
         """Whether it is to leave as soon as it is idle."""
         self._on_rest = on_rest
         self._relays: dict[str, Relay] = {}
-        self._leaving = self._unsure = False
+        self._leaving = False
+        self._unsure = False
+        """Whether a write failed or the actor crashed, so that the store must be read again."""
         self._next_look = math.inf
         ledger = Ledger(self.id, self.host.store)
         self.keeper = Keeper(ledger, self.changed)
@@ -164,7 +166,7 @@ class Actor:
         """Catch up with what other runtimes have done."""
         self._next_look = math.inf
         if not self._leaving:
-            self.mailbox.post(Mail(partial(self._advance, look=True), bool))
+            self.mailbox.post(Mail(partial(self._advance, look=True)))
 
     def _start_children(self) -> None:
         keeper = self.keeper

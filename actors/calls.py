@@ -14,6 +14,7 @@ from greenroom.providers.messages import Message, ToolCallPart, now
 
 from . import events
 from .answer import Answer
+from .callers import callers
 from .history import cut_off
 from .host import Host
 from .invoke import Call, invoke
@@ -25,7 +26,6 @@ from .mailbox import Mailbox
 from .options import SUBMIT
 from .portal import TRIO
 from .records import Ask
-from .run import callers
 from .tools import Tool, ToolContext
 
 Amend = Callable[[tuple[Ask, ...]], tuple[Ask, ...]]

@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from greenroom.providers.data import EMPTY, JSON
 from greenroom.providers.limits import Limits
 
-from .schemas import as_json
+from .results import as_json
 
 Deps = TypeVar("Deps", default=Any, covariant=True)
 

@@ -16,7 +16,7 @@ from greenroom.providers.log import log
 from greenroom.providers.shared import Outside
 
 from .context import ToolContext, live
-from .schemas import as_json
+from .results import as_json
 from .tools import Tool
 
 _LONGEST_ERROR = 20_000

@@ -41,7 +41,8 @@ class Listener(Generic[T]):
                 self._nursery.start_soon(self._work_off, pending)
                 self._backlog = deque()
             except RuntimeError:  # The runtime has closed, and there is nowhere to await it.
-                getattr(pending, "close", bool)()
+                if inspect.iscoroutine(pending):
+                    pending.close()
 
     def _begin(self, value: T) -> Awaitable[object] | None:
         try:

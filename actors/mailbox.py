@@ -14,7 +14,7 @@ T = TypeVar("T")
 @frozen
 class Mail:
     handle: Callable[[], Awaitable[object]]
-    fail: Callable[[Exception], object]
+    fail: Callable[[Exception], object] = lambda error: None
     """Called if `handle` raises, or will never be called."""
 
 

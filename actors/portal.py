@@ -78,7 +78,7 @@ class Portal:
     def cancellation(self) -> Callable[[], bool]:
         """A function that says whether the task that asks for it now is being cancelled."""
         if not trio.lowlevel.in_trio_task():
-            return bool
+            return lambda: False
         task = trio.lowlevel.current_task()
         return lambda: (
             trio.lowlevel.in_trio_task()

@@ -2,43 +2,19 @@
 
 import math
 from collections.abc import AsyncIterator, Callable
-from contextvars import ContextVar
-from typing import Any, Generic, Protocol, Self
+from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
-from greenroom.providers.errors import ArgumentError, ToolError
+from greenroom.providers.errors import ArgumentError
 
+from .callers import callers, refuse_deadlock
 from .events import Discard, Event, standing
 from .journal import SEQS_PER_ATTEMPT, Journal, Result
-from .listeners import Audience, Listener, Unsubscribe
+from .listeners import Listener, Unsubscribe
 from .portal import Wakers
 
 T = TypeVar("T", default=Any)
-
-
-class Caller(Protocol):
-    """A tool call, while its code runs."""
-
-    @property
-    def journal(self) -> Journal: ...
-
-    @property
-    def active(self) -> bool: ...
-
-
-callers: ContextVar[tuple[Caller, ...]] = ContextVar("greenroom.callers", default=())
-"""The tool calls that the present code works for, outermost first."""
-
-
-def refuse_deadlock(conversation_id: str, audience: Audience) -> None:
-    for caller in callers.get():
-        own = caller.journal
-        if caller.active and own.conversation_id == conversation_id and own.audience is audience:
-            raise ToolError(
-                "A tool cannot wait for its own conversation, which is waiting for the tool: "
-                "send without waiting, or use ai.chat()."
-            )
 
 
 class Run(Generic[T]):
@@ -51,6 +27,7 @@ class Run(Generic[T]):
     __slots__ = ("__weakref__", "_after", "_fragile", "_journal", "_portal")
 
     def __init__(self, journal: Journal, *, after: int = -1, fragile: bool = False) -> None:
+        """It has the events past `after`. If `fragile`, a cancelled reader aborts the turn."""
         self._journal = journal
         self._portal = journal.audience.portal
         self._after = after
@@ -190,11 +167,11 @@ class _Batches(_Cursor):
 
     def __init__(self, run: Run[Any]) -> None:
         super().__init__(run)
-        self._cancelled = run._portal.cancellation() if run._fragile else bool
+        self._cancelled = run._portal.cancellation() if run._fragile else None
 
     def __del__(self) -> None:
         # A reader cancelled in the body of its loop is dropped as the cancellation unwinds.
-        if self._cancelled():
+        if self._cancelled and self._cancelled():
             self._run.abort()
 
     def __aiter__(self) -> Self:

@@ -4,9 +4,8 @@ msgspec does the work for the standard library's types and attrs, Pydantic for i
 jsonschema for a schema given as a dict. The last two are imported only when they are needed.
 """
 
-import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
@@ -18,16 +17,12 @@ import msgspec
 from attrs import field, frozen
 
 from greenroom.providers.data import (
-    COLLECTIONS,
     JSON,
-    SEQUENCES,
-    FrozenDict,
-    FrozenList,
     freeze,
-    is_plain,
 )
-from greenroom.providers.errors import ArgumentError, LimitError, ToolError
-from greenroom.providers.limits import Limits
+from greenroom.providers.errors import ArgumentError, ToolError
+
+from .results import fields_of
 
 CACHED = 1024
 _LONGEST_REASON = 1000
@@ -44,7 +39,7 @@ class Shape:
     def convert(self, data: JSON) -> Any:
         """A value of the receiver's own. Raises `ToolError`, with the reason, if it won't fit."""
         try:
-            return self._load(_copy(data))
+            return self._load(_for_loading(data))
         except ValueError as error:
             raise ToolError(_brief(str(error))) from None
 
@@ -68,80 +63,12 @@ def hashable(value: object) -> bool:
     return True
 
 
-_SIZED = (str, set, *COLLECTIONS)
-_SCALARS = (str, int, float, bytes, bytearray, memoryview)
-
-
-def as_json(value: object, what: str, limits: Limits) -> JSON:
-    """`value`, objects and all, as frozen JSON data within `tool_result_bytes` and `nesting`.
-
-    Raises `ArgumentError` or `LimitError`, speaking of `what`. The size is counted on the way, so
-    the refusal of a huge value costs no more than the limit.
-    """
-    least = 0
-
-    def walk(value: Any, nesting: int) -> JSON:
-        nonlocal least
-        least += len(value) + 1 if isinstance(value, _SIZED) else 1
-        if least > limits.tool_result_bytes + 1:
-            limits.check("tool_result_bytes", least, what)
-        if is_plain(value):
-            return value
-        if isinstance(value, _SCALARS):
-            return freeze(value, what)
-        if not isinstance(value, COLLECTIONS):
-            return walk(_to_builtins(value), nesting)
-        if nesting < 1:
-            raise LimitError(f"{what} is nested too deeply: flatten it, or raise Limits.nesting.")
-        if isinstance(value, SEQUENCES):
-            return FrozenList([walk(item, nesting - 1) for item in value])
-        if not all(type(key) is str for key in value):
-            keys = _to_builtins(dict.fromkeys(value))
-            value = dict(zip(keys, value.values(), strict=True))
-        return FrozenDict({walk(key, 0): walk(item, nesting - 1) for key, item in value.items()})
-
-    try:
-        data = walk(value, limits.nesting)
-        encoded = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
-    except ArgumentError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        reason = error if type(error) is _NotJSON else type(error).__name__
-        raise ArgumentError(f"{what} cannot be made JSON data ({reason}).") from error
-    limits.check("tool_result_bytes", len(encoded), what)
-    return data
-
-
-class _NotJSON(TypeError):
-    pass
-
-
-def _to_builtins(value: Any) -> JSON:
-    """One step towards JSON. An object is opened one level only, in case it is huge."""
-    kind = type(value)
-    if hasattr(kind, "__pydantic_serializer__"):
-        return _dump_custom(value)
-    if (fields := _fields(kind)) is not None:
-        return {f.name: getattr(value, f.name) for f in fields if not f.name.startswith("_")}
-    # Left to itself, msgspec would hand the model bytes as base64.
-    return msgspec.to_builtins(
-        value, str_keys=True, builtin_types=(bytes, bytearray), enc_hook=_dump_custom
-    )
-
-
-def _dump_custom(value: Any) -> JSON:
-    if hasattr(value, "__pydantic_serializer__"):
-        return value.__pydantic_serializer__.to_python(value, mode="json")
-    if isinstance(value, PurePath):
-        return str(value)
-    raise _NotJSON(f"it holds a {type(value).__name__}")
-
-
-def _copy(data: JSON) -> JSON:
+def _for_loading(data: JSON) -> JSON:
+    """A copy that may be changed."""
     if isinstance(data, dict):
-        return {key: _copy(item) for key, item in data.items()}
+        return {key: _for_loading(item) for key, item in data.items()}
     if isinstance(data, list):
-        return [_copy(item) for item in data]
+        return [_for_loading(item) for item in data]
     # To JSON Schema 2.0 is an integer, and some models write all numbers so.
     return int(data) if type(data) is float and data.is_integer() and abs(data) < 2**53 else data
 
@@ -268,17 +195,11 @@ def _run_converters(value: Any) -> None:
     if kind in (list, tuple, dict):
         inner = value.values() if kind is dict else value
     else:
-        inner = [getattr(value, f.name, None) for f in _fields(kind) or () if f.init]
+        inner = [getattr(value, f.name, None) for f in fields_of(kind) or () if f.init]
     for part in inner:
         _run_converters(part)
     if attrs.has(kind) and any(f.converter for f in attrs.fields(kind)):
         value.__init__(**{f.alias: getattr(value, f.name) for f in attrs.fields(kind) if f.init})
-
-
-def _fields(kind: type) -> Sequence[Any] | None:
-    if dataclasses.is_dataclass(kind):
-        return dataclasses.fields(kind)
-    return attrs.fields(kind) if attrs.has(kind) else None
 
 
 def _by_pydantic(kind: Any, prefix: str = "") -> tuple[JSON, Callable[[JSON], Any]]:

@@ -127,6 +127,7 @@ class Sessions:
         self.status: Notify | None = None
         """Where progress goes: to the running turn."""
         self.wanted = False
+        """See `Setup.wanted`."""
 
     @property
     def state(self) -> SessionState:

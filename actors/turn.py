@@ -23,6 +23,7 @@ from greenroom.providers.unread import with_files, without_files
 
 from . import events
 from .answer import Answer
+from .callers import callers
 from .calls import Calls
 from .history import draft, from_user, last_spoken
 from .host import Host, StepInfo
@@ -32,7 +33,6 @@ from .mailbox import Mailbox
 from .options import check_tool_names
 from .prompt import for_model
 from .reply import Reply
-from .run import callers
 from .session import Child, Sessions, provider_error, resolve_tools
 from .tools import Tool
 from .view import View, needs_of, rough_tokens
@@ -71,8 +71,10 @@ class Turn:
             (m for m in reversed(ledger.messages) if m.role == "user"), Message("user", ())
         )
         self._stepped: Child | None = None
+        """The session of this turn's last step."""
         self._shrunk_for: Provider | None = None
         self._corrections: list[Message] = []
+        """Rejected answers and the reasons, which the model sees and the history does not."""
         self._rejected = self._overdrawn = self._pauses = 0
         self.user = self._question.user_id or ledger.head.user_id or ledger.conversation_id
         self.ids = {"conversation_id": ledger.conversation_id, "turn_id": job.turn_id}

@@ -3,6 +3,7 @@
 import contextvars
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import trio
@@ -35,8 +36,8 @@ class Held(Generic[T]):
     async def hold(
         self,
         opener: Callable[[], AbstractAsyncContextManager[T]],
-        on_end: Callable[[], object],
-        on_ready: Callable[[], object] = bool,
+        on_end: Callable[[], object] = lambda: None,
+        on_ready: Callable[[], object] = lambda: None,
     ) -> None:
         try:
             with self._scope:
@@ -91,7 +92,7 @@ class Shared:
                 if self._held.get(key) is held:
                     del self._held[key]
 
-            self._context.copy().run(self._nursery.start_soon, held.hold, opener, forget, bool)
+            self._context.copy().run(self._nursery.start_soon, partial(held.hold, opener, forget))
         return await held.get()
 
     def close(self, key: Hashable) -> None:

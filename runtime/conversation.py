@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from greenroom.actors import sending, upkeep
 from greenroom.actors.actor import Actor
+from greenroom.actors.callers import refuse_deadlock
 from greenroom.actors.events import Event
 from greenroom.actors.inputs import (
     Input,
@@ -22,8 +23,8 @@ from greenroom.actors.listeners import Listener, Unsubscribe
 from greenroom.actors.options import Options, WhenBusy, checked_policy
 from greenroom.actors.portal import Flag
 from greenroom.actors.records import Stats
-from greenroom.actors.run import Run, refuse_deadlock
-from greenroom.actors.schemas import as_json
+from greenroom.actors.results import as_json
+from greenroom.actors.run import Run
 from greenroom.actors.state import State, snapshot
 from greenroom.providers.data import JSON, whole
 from greenroom.providers.errors import ArgumentError

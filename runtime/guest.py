@@ -64,7 +64,7 @@ async def hosted(plan: Plan, portal: Portal, guest: Guest) -> AsyncIterator[Runt
 
     async def begin() -> Runtime:
         assert guest.nursery is not None
-        guest.nursery.start_soon(held.hold, partial(opened, plan, portal), bool, bool)
+        guest.nursery.start_soon(held.hold, partial(opened, plan, portal))
         return await held.get()
 
     async def end() -> None:

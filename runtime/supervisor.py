@@ -99,7 +99,7 @@ class Supervisor:
         if not self.closed:
             actor = self.actor(conversation_id)
             actor.transient = True
-            actor.mailbox.post(Mail(partial(actor.keeper.change, upkeep.erase), bool))
+            actor.mailbox.post(Mail(partial(actor.keeper.change, upkeep.erase)))
 
     def hear(self, signal: Signal) -> None:
         name = signal["conversation"]

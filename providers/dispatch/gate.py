@@ -22,7 +22,7 @@ LONGEST_WAIT = 600.0
 
 
 @define(eq=False)
-class Ticket:
+class Permit:
     """One step's way through a gate."""
 
     user: str
@@ -49,8 +49,8 @@ class Gate:
 
     def __init__(self) -> None:
         self.health = Health()
-        self._line: FairLine[Ticket] = FairLine()
-        self._tickets = 0
+        self._line: FairLine[Permit] = FairLine()
+        self._permits = 0
         self._inside = 0
         self._slots = math.inf
         self._requests: Allowance | None = None
@@ -72,62 +72,62 @@ class Gate:
             return f"{math.ceil(held)} s for the rate limit"
         return "for a free slot" if self._inside >= self._slots else "for the rate limit"
 
-    def arrive(self, provider: Provider, user: str, prompt_tokens: Callable[[], int]) -> Ticket:
-        """A ticket, already inside if that took no waiting. Either way it must `leave`."""
+    def arrive(self, provider: Provider, user: str, prompt_tokens: Callable[[], int]) -> Permit:
+        """A permit, already inside if that took no waiting. Either way it must `leave`."""
         # Of providers that share this gate, the last to set a limit decides it.
         self._slots = provider.max_concurrency or self._slots
         self._requests = _allowing(self._requests, provider.requests_per_minute)
         self._tokens = _allowing(self._tokens, provider.tokens_per_minute)
-        ticket, now = Ticket(user, prompt_tokens() if self._tokens else 0), trio.current_time()
-        self._tickets += 1
-        if not self._line.length and self._room_at(ticket, now) <= now:
-            self._admit(ticket, now)
-        return ticket
+        permit, now = Permit(user, prompt_tokens() if self._tokens else 0), trio.current_time()
+        self._permits += 1
+        if not self._line.length and self._room_at(permit, now) <= now:
+            self._admit(permit, now)
+        return permit
 
-    async def enter(self, ticket: Ticket) -> bool:
+    async def enter(self, permit: Permit) -> bool:
         """Wait in line. False if the provider got into trouble meanwhile: choose again."""
-        self._line.join(ticket.user, ticket)
-        ticket.waiting = True
+        self._line.join(permit.user, permit)
+        permit.waiting = True
         try:
-            while ticket.waiting:
-                with trio.CancelScope() as ticket.alarm:
+            while permit.waiting:
+                with trio.CancelScope() as permit.alarm:
                     self._advance()
                     await trio.sleep_forever()
         finally:
-            self._stop_waiting(ticket)
-        return ticket.inside
+            self._stop_waiting(permit)
+        return permit.inside
 
     @asynccontextmanager
-    async def aside(self, ticket: Ticket) -> AsyncIterator[None]:
+    async def aside(self, permit: Permit) -> AsyncIterator[None]:
         """Give up the slot for a tool call within a step, which is how an agent makes them.
 
         A call may wait an hour for a person, or need a slot itself. The last one to return waits
         in line for the others, since the agent then asks its model again.
         """
-        ticket.calls += 1
+        permit.calls += 1
         try:
-            self._vacate(ticket)
+            self._vacate(permit)
             yield
-            while ticket.calls == 1 and not (ticket.inside or ticket.over):
-                await self.enter(ticket)
+            while permit.calls == 1 and not (permit.inside or permit.over):
+                await self.enter(permit)
         finally:
-            ticket.calls -= 1
-            if ticket.calls or ticket.over:
-                self._vacate(ticket)
+            permit.calls -= 1
+            if permit.calls or permit.over:
+                self._vacate(permit)
 
-    def leave(self, ticket: Ticket, usage: Usage) -> None:
-        """End the ticket, and put what its step spent in place of the estimate."""
-        self._tickets -= 1
-        ticket.over = True
-        self._stop_waiting(ticket)
-        if self._tokens and ticket.charge:
-            spent = ticket.prompt_tokens if usage.input_tokens is None else usage.input_tokens
+    def leave(self, permit: Permit, usage: Usage) -> None:
+        """End the permit, and put what its step spent in place of the estimate."""
+        self._permits -= 1
+        permit.over = True
+        self._stop_waiting(permit)
+        if self._tokens and permit.charge:
+            spent = permit.prompt_tokens if usage.input_tokens is None else usage.input_tokens
             spent += usage.output_tokens or 0
-            self._tokens.correct(ticket.charge, spent, trio.current_time())
+            self._tokens.correct(permit.charge, spent, trio.current_time())
             if usage.output_tokens:
-                reply = max(0, spent - ticket.prompt_tokens)
+                reply = max(0, spent - permit.prompt_tokens)
                 self._reply_tokens = (self._reply_tokens + reply) // 2
-        self._vacate(ticket)
+        self._vacate(permit)
 
     def failed(self, error: ProviderError) -> None:
         """Note a failure that is the provider's own, and not that of one request."""
@@ -142,7 +142,7 @@ class Gate:
 
     def at_rest(self, now: float) -> bool:
         return (
-            not self._tickets
+            not self._permits
             and self._held_until <= now
             and self.health.forgettable(now)
             and all(each.untouched(now) for each in (self._requests, self._tokens) if each)
@@ -150,55 +150,55 @@ class Gate:
 
     def _advance(self) -> None:
         while self._line.length:
-            ticket, now = self._line.first(), trio.current_time()
-            if (at := self._room_at(ticket, now)) > now:
-                ticket.wake(at)
+            permit, now = self._line.first(), trio.current_time()
+            if (at := self._room_at(permit, now)) > now:
+                permit.wake(at)
                 return
-            self._admit(ticket, now)
+            self._admit(permit, now)
             self._release_first()
 
     def _release_first(self) -> None:
-        ticket = self._line.first()
-        self._line.serve(self._cost(ticket))
-        ticket.waiting = False
-        ticket.wake()
+        permit = self._line.first()
+        self._line.serve(self._cost(permit))
+        permit.waiting = False
+        permit.wake()
 
-    def _stop_waiting(self, ticket: Ticket) -> None:
-        if ticket.waiting:
-            self._line.leave(ticket.user, ticket)
-            ticket.waiting = False
-            ticket.wake()
+    def _stop_waiting(self, permit: Permit) -> None:
+        if permit.waiting:
+            self._line.leave(permit.user, permit)
+            permit.waiting = False
+            permit.wake()
             self._advance()
 
-    def _room_at(self, ticket: Ticket, now: float) -> float:
+    def _room_at(self, permit: Permit, now: float) -> float:
         if self._inside >= self._slots:
             return math.inf
         at = self._held_until
         if self._requests:
             at = max(at, self._requests.room_at(1, now))
-        if self._tokens and not ticket.charge:
-            at = max(at, self._tokens.room_at(ticket.prompt_tokens + self._reply_tokens, now))
+        if self._tokens and not permit.charge:
+            at = max(at, self._tokens.room_at(permit.prompt_tokens + self._reply_tokens, now))
         return at
 
-    def _admit(self, ticket: Ticket, now: float) -> None:
-        ticket.inside = True
+    def _admit(self, permit: Permit, now: float) -> None:
+        permit.inside = True
         self._inside += 1
         if self._requests:
             self._requests.spend(1, now)
-        if self._tokens and not ticket.charge:
-            ticket.charge = self._tokens.spend(ticket.prompt_tokens + self._reply_tokens, now)
+        if self._tokens and not permit.charge:
+            permit.charge = self._tokens.spend(permit.prompt_tokens + self._reply_tokens, now)
 
-    def _vacate(self, ticket: Ticket) -> None:
-        self._inside -= ticket.inside
-        ticket.inside = False
+    def _vacate(self, permit: Permit) -> None:
+        self._inside -= permit.inside
+        permit.inside = False
         self._advance()
 
-    def _cost(self, ticket: Ticket) -> float:
+    def _cost(self, permit: Permit) -> float:
         """The share that a request takes of whichever allowance it strains most."""
-        if not (self._tokens and ticket.charge):
+        if not (self._tokens and permit.charge):
             return 1
         of_requests = 1 / self._requests.per_minute if self._requests else 0
-        return max(ticket.charge.amount / self._tokens.per_minute, of_requests)
+        return max(permit.charge.amount / self._tokens.per_minute, of_requests)
 
 
 def _allowing(allowance: Allowance | None, per_minute: float | None) -> Allowance | None:
@@ -218,7 +218,7 @@ class Gates:
         self._gates: dict[Hashable, Gate] = {}
 
     def __getitem__(self, provider: Provider) -> Gate:
-        """The provider's gate. Without a ticket in it, it may be swept at the next checkpoint."""
+        """The provider's gate. Without a permit in it, it may be swept at the next checkpoint."""
         key = provider.credential, provider.model
         gate = self._gates.get(key)
         if gate is None:

@@ -148,15 +148,15 @@ class _Attempts:
     async def _ask(self, provider: Provider) -> bool:
         """Take the step, within the provider's limits. False if the choice is open again."""
         turn, gate, spent = self._turn, self._gates[provider], _NOTHING
-        ticket = gate.arrive(provider, turn.user, turn.prompt_tokens)
+        permit = gate.arrive(provider, turn.user, turn.prompt_tokens)
         try:
-            if not ticket.inside:
+            if not permit.inside:
                 turn.status(f'Waiting {gate.obstacle()} at "{provider.id}"')
-                if not await gate.enter(ticket):
+                if not await gate.enter(permit):
                     return False
             began = trio.current_time()
             try:
-                await turn.step(partial(gate.aside, ticket))
+                await turn.step(partial(gate.aside, permit))
             except trio.Cancelled:
                 # Turns that time out before its stall timeout would never find a hung provider out.
                 silent = not (turn.step_usage.output_tokens or provider.capabilities.agent)
@@ -171,7 +171,7 @@ class _Attempts:
                 self._blame(provider, error)
             raise
         finally:
-            gate.leave(ticket, spent)
+            gate.leave(permit, spent)
         if gate.health.failing:
             log.info("provider is back", provider=provider.id)
         gate.health.succeeded()

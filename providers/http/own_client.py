@@ -22,7 +22,7 @@ async def send_by(
     async def send() -> None:
         # A redirect would take the key and the history to a host that nobody chose.
         response = await client.send(request, stream=True, follow_redirects=False)
-        response.stream = _Body(cast(httpx.AsyncByteStream, response.stream), outside)
+        response.stream = _OutsideStream(cast(httpx.AsyncByteStream, response.stream), outside)
         arrived.append(response)
 
     try:
@@ -33,7 +33,7 @@ async def send_by(
     return arrived[0]
 
 
-class _Body(httpx.AsyncByteStream):
+class _OutsideStream(httpx.AsyncByteStream):
     def __init__(self, stream: httpx.AsyncByteStream, outside: Outside) -> None:
         self._stream, self._outside = stream, outside
 

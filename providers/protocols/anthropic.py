@@ -28,7 +28,7 @@ _DIALECT = Dialect(optional=24, unions=16)
 _THOUGHTS = ("thinking", "redacted_thinking")
 
 
-class _Reply(NamedTuple):
+class _Whole(NamedTuple):
     """A reply with its thinking and server blocks, which go only behind the prompt of `mark`."""
 
     blocks: list[JSON]
@@ -48,11 +48,11 @@ class _Piece(NamedTuple):
     blocks: list[JSON]
     digest: bytes
     calls: Sequence[str] = ()
-    whole: _Reply | None = None
+    whole: _Whole | None = None
 
 
 def _piece(
-    role: Role, blocks: list[JSON], calls: Sequence[str] = (), whole: _Reply | None = None
+    role: Role, blocks: list[JSON], calls: Sequence[str] = (), whole: _Whole | None = None
 ) -> _Piece:
     digest = crc32(role.encode())
     for block in blocks:
@@ -243,7 +243,7 @@ class Anthropic(WireProvider[list[_Piece]]):
             reply = None
             if kinds and len(marks) == 1:
                 paused = kinds[-1] not in ("text", "tool_use")
-                reply = _Reply(whole, marks.pop(), kinds[0] in _THOUGHTS, paused, bool(unanswered))
+                reply = _Whole(whole, marks.pop(), kinds[0] in _THOUGHTS, paused, bool(unanswered))
             calls = [part for part in parts if type(part) is ToolCallPart]
             yield _piece("assistant", bare, [legal(call.name) for call in calls], reply)
             if calls:

@@ -30,29 +30,29 @@ class Refused(Exception):
 
 async def exchange(send: Send, request: httpx.Request, decoder: Decoder, patience: float) -> None:
     """Raises `Refused`, what the decoder raises, or a `ProviderError` that lacks its subject."""
-    reply = _Reply(decoder, patience)
+    body = _Body(decoder, patience)
     response = None
     try:
-        with reply.scope:
+        with body.scope:
             response = await send(request)
             if not response.is_success:
-                reply.expect_error()
+                body.expect_error()
             if isinstance(response.stream, Incoming) and "content-encoding" not in response.headers:
-                await response.stream.pour(reply.feed)
+                await response.stream.pour(body.feed)
             else:
                 async for chunk in response.aiter_bytes():
-                    reply.feed(chunk)
+                    body.feed(chunk)
     except httpx.RequestError as error:
         if response is None:
             raise _unreachable(error) from None
-        reply.cut = True
+        body.cut = True
     finally:
         if response is not None and isinstance(response.stream, Incoming):
             response.stream.close()
         elif response is not None:
             with trio.move_on_after(_LINGER, shield=True):
                 await response.aclose()
-    reply.end(response)
+    body.end(response)
 
 
 def _unreachable(error: httpx.RequestError) -> ProviderError:
@@ -72,8 +72,8 @@ def _unreachable(error: httpx.RequestError) -> ProviderError:
     return ProviderError(f"cannot be reached: {reason}. {advice}", passing=True)
 
 
-class _Reply:
-    """A body as it arrives. Its first byte says if it is a stream, since servers mislabel them."""
+class _Body:
+    """A response as it arrives. Its first byte says if it is a stream: servers mislabel them."""
 
     def __init__(self, decoder: Decoder, patience: float) -> None:
         self._decoder = decoder
@@ -81,7 +81,8 @@ class _Reply:
         self._room = decoder.step.setup.limits.response_bytes
         self._streaming: bool | None = None
         self._failed = self._begun = False
-        self._body = bytearray()
+        self._kept = bytearray()
+        """All of a body that is not a stream."""
         self._clock = trio.lowlevel.current_clock()
         self._renew_at = 0.0
         self.scope = trio.CancelScope()
@@ -98,15 +99,15 @@ class _Reply:
             limits = self._decoder.step.setup.limits
             limits.check("response_bytes", limits.response_bytes - self._room, "The model's reply")
         if not self._streaming:
-            self._body += chunk
-            if self._failed and len(self._body) > _LONGEST_ERROR:
+            self._kept += chunk
+            if self._failed and len(self._kept) > _LONGEST_ERROR:
                 self.scope.cancel()
             if self._streaming is None and (start := chunk.lstrip(b" \t\r\n" + BOM_UTF8)):
                 self._streaming = start[0] not in b"{[<"
             if not self._streaming:
                 return
-            chunk = bytes(self._body)
-            self._body.clear()
+            chunk = bytes(self._kept)
+            self._kept.clear()
         decoder = self._decoder
         was_done = decoder.done
         try:
@@ -127,8 +128,8 @@ class _Reply:
         self.scope.deadline = self._renew_at + self._patience
 
     def end(self, response: httpx.Response | None) -> None:
-        if response is not None and (self._failed or self._body.lstrip().startswith(b"<")):
-            raise Refused(response, bytes(self._body[:_LONGEST_ERROR]))
+        if response is not None and (self._failed or self._kept.lstrip().startswith(b"<")):
+            raise Refused(response, bytes(self._kept[:_LONGEST_ERROR]))
         if not self._decoder.done and self.scope.cancelled_caught:
             raise ProviderError(
                 f"sent nothing new for {self._patience:g} s. "
@@ -142,7 +143,7 @@ class _Reply:
             raise ProviderError("ended its reply before it was whole. Try again", passing=True)
         try:
             if plain:
-                self._decoder.answer(bytes(self._body))
+                self._decoder.answer(bytes(self._kept))
             self._decoder.end()
         except (ValueError, RecursionError) as error:
             raise _garbled(error) from None

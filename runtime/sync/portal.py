@@ -120,7 +120,7 @@ class ThreadPortal(Portal):
         return time.monotonic()
 
     def cancellation(self) -> Callable[[], bool]:
-        return bool
+        return lambda: False
 
     def needs_thread(self, function: Callable[..., Any]) -> bool:
         return not any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
