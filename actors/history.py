@@ -16,13 +16,18 @@ P = TypeVar("P", bound=Part)
 NOT_ANSWERED = "The turn ended before anyone answered, so the tool did not run."
 
 
+def from_place(messages: Sequence[Message], start: int) -> list[Message]:
+    """The messages from `start` on, after the system messages that come before it."""
+    return [m for m in messages[:start] if m.role == "system"] + list(messages[start:])
+
+
 def last_spoken(messages: Sequence[Message], count: int) -> list[Message]:
     """The last `count` messages that are not system messages, and every system message."""
     start = len(messages)
     while start and count:
         start -= 1
         count -= messages[start].role != "system"
-    return [m for m in messages[:start] if m.role == "system"] + list(messages[start:])
+    return from_place(messages, start)
 
 
 def window(messages: Sequence[Message], spoken: int, most: int) -> list[Message]:
@@ -39,7 +44,7 @@ def window(messages: Sequence[Message], spoken: int, most: int) -> list[Message]
 def from_user(messages: list[Message]) -> list[Message]:
     """`messages` without the answers that come before the first question."""
     first = next((i for i, m in enumerate(messages) if m.role == "user"), len(messages))
-    return [m for m in messages[:first] if m.role == "system"] + messages[first:]
+    return from_place(messages, first)
 
 
 def counted(stats: Stats, messages: Sequence[Message], sign: int = 1) -> Stats:

@@ -25,7 +25,7 @@ from . import events
 from .answer import Answer
 from .callers import callers
 from .calls import Calls
-from .history import draft, from_user, last_spoken
+from .history import draft, from_place, from_user, last_spoken
 from .host import Host, StepInfo
 from .job import Job
 from .keeper import Keeper
@@ -154,12 +154,19 @@ class Turn:
         if not child or child.held.over or (child.provider, child.setup.model) != (provider, model):
             history = self._messages[: self._question_place()]
             child = self._sessions.open(provider, model, self._options, self._tools, history)
+        if provider is self._shrunk_for:
+            child.fits_from = next((m.id for m in self._messages if m.role != "system"), None)
+        elif child.fits_from:  # Or each later turn would be refused first, and miss the cache.
+            self._messages = from_place(self._messages, self._place(child.fits_from) or 0)
         self._child, self._sessions.wanted = child, True
         await child.opened()
 
+    def _place(self, message_id: str) -> int | None:
+        return next((at for at, m in enumerate(self._messages) if m.id == message_id), None)
+
     def _question_place(self) -> int:
-        ids = [message.id for message in self._messages]
-        return ids.index(self._question.id) if self._question.id in ids else len(ids)
+        place = self._place(self._question.id)
+        return len(self._messages) if place is None else place
 
     async def before_step(self) -> None:
         await self._take_slot()

@@ -222,6 +222,20 @@ async def test_a_prompt_that_is_too_long_shrinks_until_it_fits(autojump_clock):
     assert (provider.requests[-1].text, trio.current_time()) == ("Hi", 0)
 
 
+async def test_later_turns_start_from_the_prompt_that_fitted(autojump_clock):
+    def model(request):
+        return ProviderError("Too long.", overflow=True) if len(request.messages) > 16 else "Fits"
+
+    history = [{"role": role, "content": "Words"} for role in ["user", "assistant"] * 20]
+    provider = Scripted(model)
+    async with open_runtime([provider]) as ai:
+        convo = ai.conversation(messages=[{"role": "system", "content": "Rules"}, *history])
+        for _ in range(4):
+            assert await convo.send("Hi").text() == "Fits"
+    assert [len(request.messages) for request in provider.requests] == [42, 22, 12, 14, 16, 18, 10]
+    assert {request.texts[0] for request in provider.requests} == {"Rules"}
+
+
 async def test_a_message_too_long_by_itself_goes_to_the_next_provider(autojump_clock):
     small = Scripted(ProviderError("Too long.", overflow=True), id="small")
     async with open_runtime([small, Scripted("Fits")]) as ai:
