@@ -69,6 +69,12 @@ def cut_off(part: P) -> P:
     return evolve(part, state="error", error=reason)
 
 
+def settled(message: Message) -> Message:
+    """`message` with every open call cut off."""
+    parts = tuple(map(cut_off, message.parts))
+    return message if parts == message.parts else evolve(message, parts=parts)
+
+
 def with_status(answer: Message, status: TurnStatus) -> Message:
     return evolve(answer, metadata=FrozenDict(answer.metadata, status=status))
 
@@ -80,7 +86,9 @@ def with_status(answer: Message, status: TurnStatus) -> Message:
 def fragment(before: Message | None, answer: Message) -> Message | None:
     """What to add to the inbox so that the draft `before` becomes `answer`, if anything."""
     old, new = before.parts if before else (), answer.parts
-    places = FrozenList(i for i, part in enumerate(new) if i >= len(old) or part != old[i])
+    pairs = enumerate(zip(new, old, strict=False))
+    changed = [i for i, (part, was) in pairs if part is not was and part != was]
+    places = FrozenList([*changed, *range(len(old), len(new))])
     if not places and len(old) == len(new):
         return None
     metadata = FrozenDict(answer.metadata, places=places, length=len(new))

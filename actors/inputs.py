@@ -136,7 +136,9 @@ def _checked_part(part: Part, limits: Limits, call_ids: set[str]) -> Part:
         call_ids.add(part.call_id)
     if isinstance(part, FilePart):
         return evolve(file_parts([part], limits)[0], step=part.step, opaque=part.opaque)
-    return evolve(part, text=whole(part.text)) if isinstance(part, TextPart) else part
+    if isinstance(part, TextPart) and (text := whole(part.text)) != part.text:
+        return evolve(part, text=text)
+    return part
 
 
 def checked_history(given: Iterable[Input], limits: Limits) -> tuple[Message, ...]:
@@ -158,12 +160,12 @@ def checked_history(given: Iterable[Input], limits: Limits) -> tuple[Message, ..
             raise ArgumentError("A message's metadata must be a dict of JSON data.")
         if message.role != "assistant":
             limits.check("message_bytes", len(whole(message.text).encode()), "A message")
-        parts = [_checked_part(part, limits, call_ids) for part in message.parts]
-        taken = checked_name(message.id, "Message.id") in history
-        message = evolve(
-            message,
-            parts=(*parts, *file_parts(_listed(files), limits)),
-            id=new_id() if taken else message.id,
-        )
+        parts = tuple([_checked_part(part, limits, call_ids) for part in message.parts])
+        if files:
+            parts += file_parts(_listed(files), limits)
+        if parts != message.parts:
+            message = evolve(message, parts=parts)
+        if checked_name(message.id, "Message.id") in history:
+            message = evolve(message, id=new_id())
         history[message.id] = message
     return tuple(history.values())

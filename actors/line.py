@@ -284,8 +284,7 @@ class Edit:
         answer, usage = None, NO_USAGE
         for shown in self.interrupted(ticket):
             if shown.parts or status == "interrupted":
-                answer = evolve(shown, parts=map(history.cut_off, shown.parts))
-                answer = history.with_status(answer, status)
+                answer = history.with_status(history.settled(shown), status)
                 usage = Usage(**answer.metadata.get("usage", {}))
         self.end(ticket, status, answer, usage)
 

@@ -16,7 +16,7 @@ from greenroom.providers.errors import ArgumentError, NoProviderError, ProviderE
 from greenroom.providers.messages import Message, new_id
 
 from .actor import Actor
-from .history import counted, cut_off
+from .history import counted, settled
 from .job import Job
 from .line import Edit
 from .options import Options
@@ -235,7 +235,7 @@ async def create(actor: Actor, given: Contents) -> None:
         if edit.ledger.exists:
             raise ArgumentError("That conversation id is in use: choose another, or delete it.")
         edit.user_id, edit.metadata = given.user_id, given.metadata
-        edit.append([evolve(m, parts=map(cut_off, m.parts)) for m in given.history])
+        edit.append([settled(message) for message in given.history])
         zero = evolve(given.stats, user_turns=0, assistant_turns=0, total_messages=0)
         edit.stats, edit.touched = counted(zero, given.history), True
 
