@@ -131,10 +131,11 @@ def _read_url(url: str, most: int | None = None) -> tuple[bytes, str | None]:
 def _identify(data: bytes, stated: str | None) -> tuple[bytes, str]:
     if not data.removeprefix(codecs.BOM_UTF8):
         raise ValueError("it is empty, or has been read to its end already")
-    for media_type, signature in _SIGNATURES.items():
-        if signature.match(data):
-            return data, media_type
     stated = str(stated).partition(";")[0].strip().lower()
+    for media_type, signature in _SIGNATURES.items():
+        # Notes on a format may well begin with its signature.
+        if signature.match(data) and not (_TEXT.fullmatch(stated) and _is_utf8_text(data)):
+            return data, media_type
     if _NEVER_TEXT.match(stated):
         fault = "its content is not" if stated in _SIGNATURES else "no provider takes"
         raise ValueError(f"{fault} {stated[:80]!r}, so convert it to {_KINDS}")
@@ -143,6 +144,14 @@ def _identify(data: bytes, stated: str | None) -> tuple[bytes, str]:
     except ValueError as error:
         raise ValueError(f"{error}, so save it as {_KINDS}") from None
     return text.encode(), stated if _TEXT.fullmatch(stated) else "text/plain"
+
+
+def _is_utf8_text(data: bytes) -> bool:
+    try:
+        decoded(data)
+    except ValueError:
+        return False
+    return True
 
 
 def decoded(data: bytes) -> str:

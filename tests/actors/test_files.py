@@ -138,6 +138,12 @@ async def test_an_image_is_sent_as_what_it_is_and_not_as_what_it_is_called():
     assert image.url == "data:image/png;base64," + base64.b64encode(PNG).decode()
 
 
+@pytest.mark.parametrize("text", ["GIF89a is a format.", "%PDF-1.7 opens a PDF."])
+async def test_text_that_begins_like_another_kind_of_file_is_text(text):
+    message = await seen(files=[File(text.encode(), filename="notes.txt")])
+    assert text in message.text
+
+
 @pytest.mark.parametrize(("data", "needs"), [(PNG, "images"), (PDF, "pdf")])
 async def test_a_file_routes_to_a_provider_that_takes_it_on_later_turns_too(data, needs):
     plain = Scripted("Plain.", id="plain", capabilities=Capabilities())
