@@ -1,7 +1,7 @@
 """The runtime: where an application names conversations, and acts on all of them."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from datetime import datetime
+from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
@@ -270,6 +270,8 @@ class Runtime:
         """Erase the conversations last used before then, unless they are running. Says how many."""
         if not isinstance(before, datetime):
             raise ArgumentError("`before` must be a datetime, as in datetime.now(UTC) - an age.")
+        if not MINYEAR < before.year < MAXYEAR:  # There, local time may be past the calendar.
+            before = before.replace(tzinfo=UTC)
         since = int(before.timestamp() * 1000)
         erase = partial(upkeep.delete_if_unused, since=since)
         erased = await self._each(Query(used_before=since), erase)

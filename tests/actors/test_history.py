@@ -269,5 +269,7 @@ async def test_prune_erases_what_was_last_used_before_then_unless_it_runs(autoju
         await ai.conversation("old").send("x").result()
         await ai.conversation("running").send("x").accepted()
         assert await ai.prune(before=datetime.now(UTC) - timedelta(hours=1)) == 0
+        assert await ai.prune(before=datetime.min) == 0
         assert await ai.prune(before=datetime.now(UTC) + timedelta(hours=1)) == 1
+        assert await ai.prune(before=datetime.max) == 0
         assert [summary.id for summary in await ai.list_conversations()] == ["running"]
