@@ -34,9 +34,10 @@ def compare(tmp_path):
     return compare
 
 
-def test_greenroom_and_the_bare_loop_answer_rightly_in_every_protocol(compare):
-    table, cells = compare("--systems greenroom responses anthropic bare --workloads tool")
-    assert [run["turns"] for runs in cells.values() for run in runs] == [8] * 4
+def test_greenroom_and_the_bare_loops_answer_rightly_in_every_protocol(compare):
+    systems = "greenroom responses anthropic updates bare bare-trio"
+    table, cells = compare(f"--systems {systems} --workloads tool")
+    assert [run["turns"] for runs in cells.values() for run in runs] == [8] * 6
     assert "| Bare socket loop |" in table
 
 

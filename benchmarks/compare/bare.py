@@ -1,7 +1,9 @@
-"""The floor: sockets on uvloop and two C parsers, with no time-outs, retries or error handling."""
+"""The floors: sockets and two C parsers, with no time-outs, retries or error handling."""
 
 import asyncio
 import json
+import select
+import socket
 from collections import defaultdict
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
@@ -39,17 +41,11 @@ def by_hand(setting, request):
     return turn
 
 
-class _Connection(asyncio.Protocol):
+class _Replies:
+    """Parses one connection's replies. It calls `read` with each delta, and keeps `calls`."""
+
     def __init__(self):
         self.data_received, self.rest = httptools.HttpResponseParser(self).feed_data, b""
-
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def request(self, data, read):
-        self.read, self.calls, self.done = read, [], asyncio.Future()
-        self.transport.write(data)
-        return self.done
 
     def on_body(self, data):
         *events, self.rest = (self.rest + data).split(b"\n\n")
@@ -61,24 +57,92 @@ class _Connection(asyncio.Protocol):
                     else:
                         self.calls += choice["delta"].get("tool_calls", ())
 
+
+def _message(url, body):
+    head = f"POST {url.path}/chat/completions HTTP/1.1\r\nhost: {url.netloc}\r\n".encode()
+    data = msgspec.json.encode(body)
+    return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(data), data)
+
+
+class _Connection(_Replies, asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def request(self, data, read):
+        self.read, self.calls, self.done = read, [], asyncio.Future()
+        self.transport.write(data)
+        return self.done
+
     def on_message_complete(self):
         self.done.set_result(self.calls)
 
 
 @asynccontextmanager
 async def sockets(setting):
+    """On uvloop. A delta goes to a callback, and wakes no task."""
     url, idle = urlsplit(setting.url), []
-    head = f"POST {url.path}/chat/completions HTTP/1.1\r\nhost: {url.netloc}\r\n".encode()
     connect = asyncio.get_running_loop().create_connection
 
     async def request(body, read):
         connection = idle.pop() if idle else (await connect(_Connection, url.hostname, url.port))[1]
-        data = msgspec.json.encode(body)
-        data = b"%bcontent-length: %d\r\n\r\n%b" % (head, len(data), data)
-        calls = await connection.request(data, read)
+        calls = await connection.request(_message(url, body), read)
         idle.append(connection)
         return calls
 
     yield by_hand(setting, request)
     for connection in idle:
         connection.transport.close()
+
+
+class _Stream(_Replies):
+    def __init__(self, url):
+        super().__init__()
+        self.socket = socket.create_connection((url.hostname, url.port))
+        self.pieces, self.task = [], None
+        self.read = self.pieces.append
+
+    def on_message_complete(self):
+        self.done = True
+
+
+@asynccontextmanager
+async def trio_tasks(setting):
+    """On trio. One task reads for all, and wakes a task for each delta, as `async for` needs."""
+    import trio
+    from trio.lowlevel import current_task, reschedule, wait_readable, wait_task_rescheduled
+
+    async def read_for_all():
+        while True:
+            await wait_readable(epoll.fileno())
+            for fileno, _ in epoll.poll(0):
+                stream = streams[fileno]
+                stream.data_received(stream.socket.recv(65_536))
+                if stream.task:
+                    reschedule(stream.task)
+                    stream.task = None
+
+    async def request(body, read):
+        if not idle:
+            idle.append(stream := _Stream(url))
+            streams[stream.socket.fileno()] = stream
+            epoll.register(stream.socket, select.EPOLLIN)
+        stream = idle.pop()
+        stream.calls, stream.done = [], False
+        stream.socket.sendall(_message(url, body))
+        while not stream.done:
+            stream.task = current_task()
+            await wait_task_rescheduled(lambda _: trio.lowlevel.Abort.SUCCEEDED)
+            for piece in stream.pieces:
+                read(piece)
+            stream.pieces.clear()
+        idle.append(stream)
+        return stream.calls
+
+    url, idle, streams = urlsplit(setting.url), [], {}
+    with select.epoll() as epoll:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(read_for_all)
+            yield by_hand(setting, request)
+            nursery.cancel_scope.cancel()
+    for stream in streams.values():
+        stream.socket.close()

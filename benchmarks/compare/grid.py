@@ -47,6 +47,7 @@ SYSTEMS = {
     "pydantic-ai": System("Pydantic AI", "peers:pydantic_ai", framework=True, one_turn_from=250),
     "openai": System("openai SDK alone", "peers:openai_sdk"),
     "bare": System("Bare socket loop", "bare:sockets"),
+    "bare-trio": System("Bare trio loop", "bare:trio_tasks", "trio"),
 }
 
 
