@@ -1,6 +1,6 @@
 """Checking what callers pass in, and making messages of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, get_args
 
 import msgspec
@@ -143,9 +143,13 @@ def _checked_part(part: Part, limits: Limits, call_ids: set[str]) -> Part:
 
 def checked_history(given: Iterable[Input], limits: Limits) -> tuple[Message, ...]:
     """Messages to start a history with. Each gets an id of its own."""
+    return tuple(checked_one_by_one(given, limits))
+
+
+def checked_one_by_one(given: Iterable[Input], limits: Limits) -> Iterator[Message]:
     if isinstance(given, str | Mapping | Message) or not isinstance(given, Iterable):
         raise ArgumentError("`messages` must be a list of messages.")
-    history: dict[str, Message] = {}
+    ids: set[str] = set()
     call_ids: set[str] = set()
     for item in given:
         message, files = to_message(item)
@@ -165,7 +169,7 @@ def checked_history(given: Iterable[Input], limits: Limits) -> tuple[Message, ..
             parts += file_parts(_listed(files), limits)
         if parts != message.parts:
             message = evolve(message, parts=parts)
-        if checked_name(message.id, "Message.id") in history:
+        if checked_name(message.id, "Message.id") in ids:
             message = evolve(message, id=new_id())
-        history[message.id] = message
-    return tuple(history.values())
+        ids.add(message.id)
+        yield message

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
+import trio
 from attrs import evolve, fields_dict
 
-from greenroom.actors.inputs import checked_data, checked_history, optional_name
+from greenroom.actors.inputs import checked_data, checked_one_by_one, optional_name
 from greenroom.actors.records import Stats
 from greenroom.actors.upkeep import Contents
 from greenroom.providers.data import EMPTY, JSON, thaw
@@ -33,7 +34,7 @@ def to_json(contents: Contents) -> dict[str, JSON]:
     }
 
 
-def from_json(data: object, limits: Limits) -> Contents:
+async def from_json(data: object, limits: Limits) -> Contents:
     """Raises `ArgumentError`, naming the first fault."""
     if not isinstance(data, Mapping) or not isinstance(data.get("history"), list):
         raise ArgumentError(f'{_WHAT} must be a dict with a "history" list, as `to_json` gives.')
@@ -47,8 +48,13 @@ def from_json(data: object, limits: Limits) -> Contents:
     counted = Stats(session_id=session_id, started_at=now())
     if stats is not None:
         counted = evolve(load(stats, Stats, f'{_WHAT}\'s "stats"'), session_id=session_id)
+    messages = []
+    for message in checked_one_by_one(history, limits):
+        messages.append(message)
+        if len(messages) % 500 == 0:  # So that a long history does not hold up other tasks.
+            await trio.lowlevel.checkpoint()
     return Contents(
-        history=checked_history(history, limits),
+        history=messages,
         stats=counted,
         user_id=optional_name(data.get("user_id"), "user_id"),
         metadata=checked_data(data.get("metadata"), f"{_WHAT}'s metadata", limits) or EMPTY,

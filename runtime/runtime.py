@@ -168,7 +168,7 @@ class Runtime:
         self, data: Mapping[str, JSON], id: str | None = None, **options: Any
     ) -> Conversation[Any]:
         """A new conversation from what `to_json` gave. Refuses an `id` that is in use."""
-        contents = exports.from_json(data, self._host.limits)
+        contents = await exports.from_json(data, self._host.limits)
         checked = checked_options(self._host, options)
         contents = evolve(
             contents,
