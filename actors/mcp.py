@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import trio
-from attrs import field, frozen
+from attrs import frozen
 
 from greenroom.providers.data import JSON
 from greenroom.providers.errors import ArgumentError, GreenroomError, ToolError
@@ -21,24 +21,11 @@ from greenroom.providers.process import checked_command, checked_strings
 from greenroom.providers.shared import Shared
 
 from .inputs import checked_seconds
+from .mcp_address import Address
 from .tools import TIMEOUT, Tool, ToolContext, ToolSource
 
 if TYPE_CHECKING:
     from .mcp_client import Connection
-
-
-@frozen
-class Address:
-    """What decides whether two `MCPServer`s share a connection."""
-
-    name: str
-    command: tuple[str, ...] = field(repr=False)
-    env: frozenset[tuple[str, str]] = field(repr=False)
-    cwd: str | None
-    url: str | None = field(repr=False)
-    headers: frozenset[tuple[str, str]] = field(repr=False)
-    patience: float = field(eq=False)
-    """Seconds in which a server that is well lists its tools."""
 
 
 @frozen

@@ -27,7 +27,7 @@ from greenroom.providers.limits import Limits
 from greenroom.providers.log import bare, log
 from greenroom.providers.process import Child, open_child, whole_lines
 
-from .mcp import Address
+from .mcp_address import Address
 from .tools import Tool
 
 _LONGEST = Limits().response_bytes

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal
 from attrs import evolve
 from typing_extensions import TypeVar
 
-from greenroom.actors import sending, upkeep
+from greenroom.actors import contents, erasing, sending, stopping, warming
 from greenroom.actors.actor import Actor
 from greenroom.actors.callers import refuse_deadlock
 from greenroom.actors.events import Event
@@ -188,17 +188,17 @@ class Conversation(Generic[T]):
     @entered
     async def stop(self) -> None:
         """Abort the running turn and the queued ones. It never waits behind them."""
-        await self._supervisor.visit(self.id, upkeep.stop)
+        await self._supervisor.visit(self.id, stopping.stop)
 
     @entered
     async def close(self) -> None:
         """Stop, and end the provider session. The history stays, and a later `send` works."""
-        await self._supervisor.visit(self.id, upkeep.stop, close=True)
+        await self._supervisor.visit(self.id, stopping.stop, close=True)
 
     @entered
     async def warm(self) -> bool:
         """Open the provider session ahead of need. `False` if no provider is ready."""
-        return await self._supervisor.visit(self.id, upkeep.warm, self._options)
+        return await self._supervisor.visit(self.id, warming.warm, self._options)
 
     # The history
 
@@ -214,14 +214,14 @@ class Conversation(Generic[T]):
 
     async def _reset(self, messages: tuple[Message, ...], keep_session_id: bool) -> None:
         await self._supervisor.visit(
-            self.id, upkeep.reset, self._options, messages, keep_session_id=keep_session_id
+            self.id, erasing.reset, self._options, messages, keep_session_id=keep_session_id
         )
         await self._supervisor.host.store.scrub()
 
     @entered
     async def delete(self) -> None:
         """Stop, and erase the conversation for good."""
-        await self._supervisor.visit(self.id, upkeep.delete)
+        await self._supervisor.visit(self.id, erasing.delete)
         await self._supervisor.host.store.scrub()
 
     @entered
@@ -257,38 +257,34 @@ class Conversation(Generic[T]):
     @entered
     async def transcript(self) -> list[Message]:
         """Every stored message, past the window too."""
-        return list((await self._supervisor.visit(self.id, upkeep.contents, self._options)).history)
+        return list((await self._supervisor.visit(self.id, contents.whole, self._options)).history)
 
     @entered
     async def _first_question(self) -> Message | None:
         """For the server's titles. It reads only the start of the history."""
-        return await self._supervisor.visit(self.id, upkeep.first_question)
+        return await self._supervisor.visit(self.id, contents.first_user_message)
 
     @entered
     async def to_json(self) -> dict[str, JSON]:
         """The whole conversation as JSON data, for `Runtime.from_json`."""
-        return exports.to_json(
-            await self._supervisor.visit(self.id, upkeep.contents, self._options)
-        )
+        return exports.to_json(await self._supervisor.visit(self.id, contents.whole, self._options))
 
     @entered
     async def fork(self, id: str | None = None) -> "Conversation[T]":
         """A new conversation with the turns that have ended, and these options."""
         supervisor, options = self._supervisor, evolve(self._options, session_id=None)
         fork: Conversation[T] = Conversation(supervisor, self._leases, id, options)
-        contents = await supervisor.visit(
-            self.id, upkeep.contents, self._options, settled_only=True
-        )
-        last = contents.stats.last_message_at
+        saved = await supervisor.visit(self.id, contents.whole, self._options, settled_only=True)
+        last = saved.stats.last_message_at
         stats = Stats(session_id=new_id(), started_at=now(), last_message_at=last)
-        await supervisor.visit(fork.id, upkeep.create, evolve(contents, stats=stats))
+        await supervisor.visit(fork.id, contents.create, evolve(saved, stats=stats))
         return fork
 
     # Watching
 
     @entered
     async def state(self) -> State:
-        return await self._supervisor.visit(self.id, upkeep.state, self._options)
+        return await self._supervisor.visit(self.id, contents.state, self._options)
 
     def on(self, listener: Callable[[Event], object]) -> Unsubscribe:
         """Call `listener` with every event of this conversation from now on."""

@@ -6,9 +6,9 @@ from typing import Any, get_args
 import trio
 from attrs import evolve, fields_dict
 
+from greenroom.actors.contents import Contents
 from greenroom.actors.inputs import checked_data, checked_one_by_one, optional_name
 from greenroom.actors.records import Stats
-from greenroom.actors.upkeep import Contents
 from greenroom.providers.data import EMPTY, JSON, thaw
 from greenroom.providers.errors import ArgumentError
 from greenroom.providers.limits import Limits

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, overload
 import trio
 from attrs import evolve, frozen
 
-from greenroom.actors import sending, upkeep
+from greenroom.actors import contents, erasing, sending
 from greenroom.actors.actor import Actor
 from greenroom.actors.events import Event
 from greenroom.actors.inputs import (
@@ -168,18 +168,16 @@ class Runtime:
         self, data: Mapping[str, JSON], id: str | None = None, **options: Any
     ) -> Conversation[Any]:
         """A new conversation from what `to_json` gave. Refuses an `id` that is in use."""
-        contents = await exports.from_json(data, self._host.limits)
+        saved = await exports.from_json(data, self._host.limits)
         checked = checked_options(self._host, options)
-        contents = evolve(
-            contents,
-            stats=evolve(
-                contents.stats, session_id=checked.session_id or contents.stats.session_id
-            ),
-            user_id=checked.user_id or contents.user_id,
-            metadata=contents.metadata if checked.metadata is None else checked.metadata,
+        saved = evolve(
+            saved,
+            stats=evolve(saved.stats, session_id=checked.session_id or saved.stats.session_id),
+            user_id=checked.user_id or saved.user_id,
+            metadata=saved.metadata if checked.metadata is None else checked.metadata,
         )
         conversation: Conversation[Any] = Conversation(self._supervisor, self._leases, id, checked)
-        await self._supervisor.visit(conversation.id, upkeep.create, contents)
+        await self._supervisor.visit(conversation.id, contents.create, saved)
         return conversation
 
     def on(self, listener: Callable[[Event], object]) -> Unsubscribe:
@@ -262,7 +260,7 @@ class Runtime:
         user_id = checked_name(user_id, "user_id")
         await self._supervisor.catch_up()
         for query in (Query(user_id=user_id), Query(speaker=user_id)):
-            await self._each(query, partial(upkeep.forget, user_id=user_id))
+            await self._each(query, partial(erasing.forget, user_id=user_id))
         await self._host.store.scrub()
 
     @entered
@@ -273,7 +271,7 @@ class Runtime:
         if not MINYEAR < before.year < MAXYEAR:  # There, local time may be past the calendar.
             before = before.replace(tzinfo=UTC)
         since = int(before.timestamp() * 1000)
-        erase = partial(upkeep.delete_if_unused, since=since)
+        erase = partial(erasing.delete_if_unused, since=since)
         erased = await self._each(Query(used_before=since), erase)
         await self._host.store.scrub()
         return erased

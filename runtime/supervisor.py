@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import trio
 
-from greenroom.actors import upkeep
+from greenroom.actors import erasing, stopping
 from greenroom.actors.actor import Actor
 from greenroom.actors.host import Host
 from greenroom.actors.mailbox import Mail
@@ -99,7 +99,7 @@ class Supervisor:
         if not self.closed:
             actor = self.actor(conversation_id)
             actor.transient = True
-            actor.mailbox.post(Mail(partial(actor.keeper.change, upkeep.erase)))
+            actor.mailbox.post(Mail(partial(actor.keeper.change, erasing.erase)))
 
     def hear(self, signal: Signal) -> None:
         name = signal["conversation"]
@@ -160,9 +160,9 @@ class Supervisor:
 
     async def close_all(self) -> None:
         leaving = self._alive - set(self.actors.values())
-        stopping = [(actor, upkeep.halt_here(actor)) for actor in list(self.actors.values())]
-        deadline = trio.current_time() + upkeep.STOP_WRITE
-        for actor, jobs in stopping:
+        halted = [(actor, stopping.halt_here(actor)) for actor in list(self.actors.values())]
+        deadline = trio.current_time() + stopping.STOP_WRITE
+        for actor, jobs in halted:
             with trio.move_on_at(deadline):
                 for job in jobs:
                     await job.journal.ended()

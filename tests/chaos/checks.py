@@ -8,7 +8,7 @@ from greenroom import AbortError, GreenroomError, LimitError, StoreError
 from greenroom.actors.job import STOPPED, closed
 from greenroom.actors.keeper import TAKEN
 from greenroom.actors.prompt import for_model
-from greenroom.actors.upkeep import STOP_WRITE
+from greenroom.actors.stopping import STOP_WRITE
 from tests.reading import shown
 
 from .scenario import ERASING, LONG
