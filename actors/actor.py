@@ -7,8 +7,8 @@ from functools import partial
 
 import trio
 
-from greenroom.providers.errors import GreenroomError, StoreError
-from greenroom.providers.log import bare, log
+from greenroom.providers.errors import GreenroomError, StoreError, bare
+from greenroom.providers.log import log
 
 from .following import POLL, Follower, Relay
 from .host import Host

@@ -10,7 +10,7 @@ import trio
 from attrs import evolve, field, frozen
 
 from greenroom.providers.data import JSON, frozen_data, whole
-from greenroom.providers.errors import ArgumentError, LimitError, ToolError
+from greenroom.providers.errors import ArgumentError, LimitError, ToolError, bare
 from greenroom.providers.limits import Limits
 from greenroom.providers.log import log
 from greenroom.providers.shared import Outside
@@ -139,9 +139,7 @@ async def _execute(
 
 
 def _explain(error: BaseException, tool: Tool, ctx: ToolContext) -> str:
-    cause = error
-    while isinstance(cause, BaseExceptionGroup):
-        cause = cause.exceptions[0]
+    cause = bare(error)
     if not isinstance(cause, ToolError):
         log.error("tool failed", error, tool=tool.name, turn_id=ctx.turn_id, call_id=ctx.call_id)
     # These hold Greenroom's words, or words meant for the model. Any other may hold a secret.

@@ -22,9 +22,9 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.shared.message import SessionMessage
 
 from greenroom.providers.data import JSON
-from greenroom.providers.errors import ToolError
+from greenroom.providers.errors import ToolError, bare
 from greenroom.providers.limits import Limits
-from greenroom.providers.log import bare, log
+from greenroom.providers.log import log
 from greenroom.providers.process import Child, open_child, whole_lines
 
 from .mcp_address import Address

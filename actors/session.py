@@ -9,8 +9,8 @@ from typing import Literal
 import trio
 
 from greenroom.providers.contract import Notify, Provider, ProviderInfo, Session, Setup, ToolSpec
-from greenroom.providers.errors import GreenroomError, ProviderError
-from greenroom.providers.log import bare, log
+from greenroom.providers.errors import GreenroomError, ProviderError, bare
+from greenroom.providers.log import log
 from greenroom.providers.messages import Message
 from greenroom.providers.shared import Held
 

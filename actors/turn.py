@@ -16,8 +16,8 @@ from greenroom.providers.errors import (
     StructuredOutputError,
     ToolError,
     TurnTimeoutError,
+    bare,
 )
-from greenroom.providers.log import bare
 from greenroom.providers.messages import NO_USAGE, Message
 from greenroom.providers.unread import with_files, without_files
 

@@ -1,5 +1,7 @@
 """Every error that Greenroom raises. Each says what went wrong and what to do next."""
 
+from typing import overload
+
 
 class GreenroomError(Exception):
     """The base of all Greenroom's errors."""
@@ -78,3 +80,14 @@ class StoreError(GreenroomError):
 
 class ToolError(GreenroomError):
     """Raise this in a tool or in middleware to tell the model, in these words, what went wrong."""
+
+
+@overload
+def bare(error: Exception) -> Exception: ...
+@overload
+def bare(error: BaseException) -> BaseException: ...
+def bare(error: BaseException) -> BaseException:
+    """The first real error inside any nesting of exception groups."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

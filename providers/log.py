@@ -14,13 +14,6 @@ _through_standard = structlog.wrap_logger(
 )
 
 
-def bare(error: Exception) -> Exception:
-    """The first real error inside any nesting of exception groups."""
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return error
-
-
 class _Log:
     """Fields are ids, names and numbers: never keys, message text or context."""
 

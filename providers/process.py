@@ -9,8 +9,7 @@ from subprocess import DEVNULL, PIPE
 
 import trio
 
-from .errors import ArgumentError
-from .log import bare
+from .errors import ArgumentError, bare
 
 _TAIL_BYTES = 4096
 

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import trio
 from attrs import Factory, define
 
-from .errors import ProviderError
-from .log import bare, log
+from .errors import ProviderError, bare
+from .log import log
 
 T = TypeVar("T")
 Outside: TypeAlias = Callable[[Awaitable[Any]], Awaitable[Any]]

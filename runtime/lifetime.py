@@ -24,7 +24,7 @@ from greenroom.actors.store import Signal, Store
 from greenroom.providers.contract import Provider
 from greenroom.providers.dispatch.gate import Gates
 from greenroom.providers.dispatch.routing import checked
-from greenroom.providers.errors import ArgumentError
+from greenroom.providers.errors import ArgumentError, bare
 from greenroom.providers.limits import Limits
 from greenroom.providers.log import log
 from greenroom.providers.shared import Shared
@@ -177,9 +177,7 @@ class _Life:
                 await self._serve()
             return
         except BaseExceptionGroup as group:
-            error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+            error = bare(group)
         raise error
 
     async def _serve(self) -> None:

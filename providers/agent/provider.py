@@ -17,8 +17,7 @@ from attrs import Factory, define, field
 
 from ..contract import READY, Capabilities, Provider, Readiness, Session, Setup
 from ..data import EMPTY, JSON, freeze
-from ..errors import ArgumentError, ProviderError
-from ..log import bare
+from ..errors import ArgumentError, ProviderError, bare
 from ..process import checked_command, checked_strings, open_child
 from ..wire.encoding import json_bytes
 from . import recipes

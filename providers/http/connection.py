@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import trio
 
-from ..log import bare
+from ..errors import bare
 
 Address: TypeAlias = tuple[Any, ...]
 
@@ -61,7 +61,7 @@ class Connection:
             stream = await trio.open_tcp_stream(host, port)
         except OSError as error:
             # trio's own message says only that every address failed.
-            cause = bare(error.__cause__) if isinstance(error.__cause__, Exception) else None
+            cause = error.__cause__ and bare(error.__cause__)
             if isinstance(cause, OSError) and cause.errno:
                 raise OSError(cause.errno, os.strerror(cause.errno)) from None
             raise

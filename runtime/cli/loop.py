@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import trio
 
+from greenroom.providers.errors import bare
+
 T = TypeVar("T")
 
 
@@ -13,7 +15,5 @@ def complete(work: Callable[[], Awaitable[T]]) -> T:
     try:
         return trio.run(work)
     except BaseExceptionGroup as group:
-        error: BaseException = group
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+        error = bare(group)
     raise error

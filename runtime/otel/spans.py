@@ -13,7 +13,7 @@ from greenroom.actors.answer import Answer
 from greenroom.actors.events import ReasoningDelta, TextDelta
 from greenroom.actors.tracing import Tracer
 from greenroom.providers.contract import Provider, Step
-from greenroom.providers.errors import AbortError, ProviderError
+from greenroom.providers.errors import AbortError, ProviderError, bare
 from greenroom.providers.messages import ToolCallPart, Usage
 from greenroom.providers.wire.provider import WireProvider
 
@@ -188,8 +188,7 @@ def _usage(usage: Usage) -> Attributes:
 
 def _failure(error: BaseException | None) -> str | None:
     """The `error.type`. A stop is what someone wanted, and a timeout shows on its turn."""
-    if isinstance(error, BaseExceptionGroup):
-        return _failure(error.exceptions[0])
+    error = error and bare(error)
     if isinstance(error, AbortError | trio.Cancelled | None):
         return None
     if isinstance(error, ProviderError) and error.status:
