@@ -260,8 +260,8 @@ class Conversation(Generic[T]):
         return list((await self._supervisor.visit(self.id, contents.whole, self._options)).history)
 
     @entered
-    async def _first_question(self) -> Message | None:
-        """For the server's titles. It reads only the start of the history."""
+    async def first_user_message(self) -> Message | None:
+        """For a title in a list of conversations. It reads only the start of the history."""
         return await self._supervisor.visit(self.id, contents.first_user_message)
 
     @entered

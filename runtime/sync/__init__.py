@@ -150,6 +150,7 @@ class Conversation(_Blocking, Generic[T]):
     add_assistant_message = _awaited(AsyncConversation.add_assistant_message)
     add_system_message = _awaited(AsyncConversation.add_system_message)
     transcript = _awaited(AsyncConversation.transcript)
+    first_user_message = _awaited(AsyncConversation.first_user_message)
     to_json = _awaited(AsyncConversation.to_json)
     state = _awaited(AsyncConversation.state)
     on = _plain(AsyncConversation.on)
