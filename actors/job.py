@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from greenroom.providers.errors import AbortError
+from greenroom.providers.errors import AbortError, NoProviderError
 from greenroom.providers.log import log
 from greenroom.providers.messages import NO_USAGE, Message, TurnStatus, Usage
 
@@ -110,6 +110,8 @@ class Job:
             error=error and type(error).__name__,
             tokens=self.usage.total_tokens,
         )
+        if isinstance(error, NoProviderError):  # A server tells its users nothing of the set-up.
+            log.warning("no provider", turn_id=self.turn_id, reason=str(error))
         if error or not answer or not message:
             self.journal.fail(error or AbortError(STOPPED), self.usage)
             return

@@ -13,9 +13,8 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request
 
-from greenroom import NoProviderError, ToolContext, tool
+from greenroom import ToolContext, tool
 from greenroom.aio import open_runtime
-from greenroom.events import Event
 from greenroom.server import User, chat_app
 
 # These two stand for your own sessions and database.
@@ -42,17 +41,10 @@ async def authenticate(request: Request) -> User | None:
     return None
 
 
-def report(event: Event) -> None:
-    """A customer is not told what the set-up lacks, so the log must be."""
-    if event.type == "error" and isinstance(event.error, NoProviderError):
-        logging.warning("%s", event.error)
-
-
 @asynccontextmanager
 async def lifespan(app: FastAPI):
     logging.basicConfig()
     async with open_runtime(store=os.environ.get("SHOP_STORE", "sqlite:///shop.db")) as ai:
-        ai.on(report)
         app.state.ai = ai
         yield
 

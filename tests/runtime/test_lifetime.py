@@ -136,6 +136,15 @@ async def test_a_key_in_the_environment_is_not_spent_unasked(monkeypatch):
             await ai.chat("hi").text()
 
 
+async def test_the_log_says_why_no_provider_took_a_turn(caplog):
+    async with open_runtime([Scripted(id="cloud")]) as ai:
+        with pytest.raises(NoProviderError):
+            await ai.chat("Hi", local_only=True).text()
+    [record] = caplog.records
+    assert record.levelname == "WARNING"
+    assert '"cloud" is barred by local_only' in record.getMessage()
+
+
 async def test_logs_and_reprs_carry_ids_but_no_text_or_context(autojump_clock):
     model = Scripted("SECRET answer", ProviderError("no", passing=True))
     with structlog.testing.capture_logs() as logs:
