@@ -4,6 +4,7 @@ import gc
 import io
 import sys
 from pkgutil import resolve_name
+from typing import Annotated
 
 import typer
 
@@ -30,6 +31,22 @@ _COMMANDS = {
 }
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"greenroom {version('greenroom')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
         help="Talk to language models, one conversation at a time or many at once.",
@@ -39,6 +56,7 @@ def _app(arguments: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
         rich_markup_mode="markdown",
     )
+    app.callback()(_options)
     for name, (place, about) in _COMMANDS.items():
         function = resolve_name(f"{__name__}.{place}") if name in arguments else lambda: None
         panel = "Saved conversations" if place.startswith("saved:") else None

@@ -21,6 +21,8 @@ from greenroom.providers.messages import (
 )
 from greenroom.providers.serial import dump
 from greenroom.runtime import Summary
+from greenroom.stores import store_for
+from greenroom.stores.sqlite import SQLiteStore
 
 from . import options
 from .loop import complete
@@ -101,7 +103,7 @@ def import_(
 ) -> None:
     data = parse_json(read_text(file), file, "give a file as `greenroom export` wrote it")
     name = options.conversation_id(conversation)
-    print(one_line(_using(store, lambda ai: ai.from_json(data, name)).id))
+    print(one_line(_using(store, lambda ai: ai.from_json(data, name), create=True).id))
 
 
 def delete(
@@ -116,9 +118,15 @@ def delete(
     _using(store, erase)
 
 
-def _using(store: str | None, work: Callable[[Runtime], Awaitable[T]]) -> T:
+def _using(store: str | None, work: Callable[[Runtime], Awaitable[T]], create: bool = False) -> T:
+    found = store_for(options.store_url(store))
+    if store and not create and isinstance(found, SQLiteStore) and not found.path.exists():
+        raise ArgumentError(
+            f"There is no store at {found.path}: check --store and GREENROOM_STORE."
+        )
+
     async def opened() -> T:
-        async with open_runtime([], store=options.store_url(store)) as ai:
+        async with open_runtime([], store=found) as ai:
             return await work(ai)
 
     return complete(opened)

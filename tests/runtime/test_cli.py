@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -311,6 +312,16 @@ def test_a_damaged_export_or_store_is_refused_and_left_alone(greenroom, chat):
     Path("notes.txt").write_text("Not a database. " * 20)
     greenroom("list", "--store", "sqlite:///notes.txt").refused("notes.txt")
     assert Path("notes.txt").read_text() == "Not a database. " * 20
+
+
+def test_a_mistyped_store_is_refused_and_not_created(greenroom):
+    for command in (["list"], ["show", "a"], ["export", "a"], ["delete", "a"]):
+        greenroom(*command, "--store", "sqlite:///chast.db").refused("no store", "chast.db")
+    assert not list(Path().glob("chast*"))
+
+
+def test_the_version_is_the_installed_one(greenroom):
+    assert greenroom("--version") == Ran(0, f"greenroom {version('greenroom')}\n", "")
 
 
 def test_help_does_not_wait_for_the_runtime_to_load():
