@@ -47,6 +47,7 @@ class Edit:
         self.afterwards: list[Callable[[], object]] = []
         """What to do once the edit is in the store."""
         self._position = head.next_position
+        self._stored: Sequence[Message] | None = None
         self._removed: set[str] = set()
         self._receipts: list[Receipt] = []
         self._dropped: set[str] = set()
@@ -100,8 +101,11 @@ class Edit:
         ledger = self.ledger
         if self._cleared or len(ledger.messages) == ledger.head.stats.total_messages:
             return self.recent()
-        stored = await ledger.store.history(ledger.conversation_id, 0, self._position)
-        return [message for message in stored if message.id not in self._removed] + self.appended
+        if self._stored is None:
+            self._stored = await ledger.store.history(ledger.conversation_id, 0, self._position)
+        return [
+            message for message in self._stored if message.id not in self._removed
+        ] + self.appended
 
     def append(self, messages: Sequence[Message]) -> None:
         if messages:
