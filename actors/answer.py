@@ -158,7 +158,9 @@ class Answer:
             self._end_part()
             if kind is TextPart and not delta[0].isspace() and self._runs_on():
                 self._parts.append(TextPart(GAP, step=self._step))
-                self.journal.emit(events.TextDelta, GAP)
+                self.emit(events.TextDelta, GAP)
+            if self.closed:  # A listener has stopped the turn.
+                return
             self._open_part(kind)
         if (self._half or not delta.isascii()) and not (delta := self._mend(delta)):
             return
@@ -197,10 +199,10 @@ class Answer:
         return self._text
 
     def _end_part(self, opaque: Opaque | None = None) -> None:
-        if self._kind:
-            if self._half:
-                self._half = ""
-                self.write(self._kind, "\N{REPLACEMENT CHARACTER}")
+        if self._kind and self._half:
+            self._half = ""
+            self.write(self._kind, "\N{REPLACEMENT CHARACTER}")
+        if self._kind:  # Unless a listener, on hearing that, has stopped the turn.
             self._parts.append(self._kind(self._open_text(), step=self._step, opaque=opaque))
             self._kind = None
 

@@ -10,7 +10,7 @@ from trio.testing import wait_all_tasks_blocked
 import greenroom
 from greenroom import AbortError, ArgumentError, LimitError, Limits, Message, Usage, open_runtime
 from greenroom.events import Finish, TextDelta
-from greenroom.testing import HANG, Delay, Scripted
+from greenroom.testing import HANG, Call, Delay, Reasoning, Scripted
 
 
 async def said(convo):
@@ -176,6 +176,28 @@ async def test_listeners_at_three_levels_outlast_unloading_and_each_other(autoju
         await trio.sleep(6)
     assert (len(everything), len(own)) == (12, 6)
     assert slow == everything
+
+
+@pytest.mark.parametrize("heard", range(1, 5))
+async def test_nothing_follows_the_delta_at_which_a_listener_aborts(heard, caplog):
+    """Some deltas are the runtime's own: the gap after a call, and the mark for half a pair."""
+    model = Scripted(["a", "\ud83d", Reasoning("Hm"), Call("missing")], ["b", HANG])
+    async with open_runtime([model]) as ai:
+        convo, deltas = ai.conversation(), []
+        run = convo.send("Hi")
+
+        def listener(event):
+            if isinstance(event, TextDelta):
+                deltas.append(event.text)
+                if len(deltas) == heard:
+                    run.abort()
+
+        run.on(listener)
+        with pytest.raises(AbortError):
+            await run.text()
+        assert deltas == ["a", "\N{REPLACEMENT CHARACTER}", "\n\n", "b"][:heard]
+        assert (await said(convo))[-1] == ("assistant", "".join(deltas))
+    assert not caplog.records
 
 
 async def test_a_listener_may_abort_the_turn_that_it_hears(autojump_clock):
