@@ -7,11 +7,13 @@ has really grown, or every few minutes.
 """
 
 import gc
-import sys
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from .heap import heap_bytes
 
 _DEFAULTS = ((700, 10, 10), (2000, 10, 10))
 _YOUNG = (2000, -1)
@@ -20,8 +22,8 @@ _AHEAD = 1000
 """How many of those may pass before `pace` is called again, or else a full one comes."""
 _SOON = 100
 _SECONDS = 180
-_SPARE_BLOCKS = 2_000_000
-"""What the heap may grow by, beyond doubling: about 150 MB."""
+_SPARE_BYTES = 150_000_000
+"""What the heap may grow by, beyond doubling."""
 
 
 class _Collector:
@@ -32,7 +34,7 @@ class _Collector:
         self._runtimes = 0
         self._before: tuple[int, ...] | None = None
         self._seen = (0, 0)
-        self._until = self._most_blocks = 0.0
+        self._until = self._most_bytes = 0.0
 
     @contextmanager
     def paced(self) -> Iterator[None]:
@@ -48,24 +50,38 @@ class _Collector:
         finally:
             with self._lock:
                 self._runtimes -= 1
-                if not self._runtimes and self._before and gc.get_threshold()[:2] == _YOUNG:
-                    gc.set_threshold(*self._before)
+                if not self._runtimes:
+                    self._give_back()
 
     def pace(self) -> None:
         """Put off the next full collection, or let it come. Call this every few seconds."""
         with self._lock:
+            if gc.get_threshold()[:2] != _YOUNG:
+                self._give_back()
+                return
             seen, self._seen = self._seen, _collections()
-            if seen == self._seen or gc.get_threshold()[:2] != _YOUNG:
+            if seen == self._seen:
                 return
             full, young = self._seen
             if full != seen[0]:
                 self._start_over()
-            due = time.monotonic() > self._until or sys.getallocatedblocks() > self._most_blocks
+            due = time.monotonic() > self._until or heap_bytes() >= self._most_bytes
             gc.set_threshold(*_YOUNG, max(young, _SOON) if due else young + _AHEAD)
+
+    def forked(self) -> None:
+        """No runtime survives a fork, so nobody would call `pace` in the child."""
+        self._lock, self._runtimes = threading.Lock(), 0
+        self._give_back()
 
     def _start_over(self) -> None:
         self._until = time.monotonic() + _SECONDS
-        self._most_blocks = 2 * sys.getallocatedblocks() + _SPARE_BLOCKS
+        self._most_bytes = 2 * heap_bytes() + _SPARE_BYTES
+
+    def _give_back(self) -> None:
+        """An application may have set only the first, as `gc.set_threshold(50_000)` does."""
+        first, second, _ = gc.get_threshold()
+        if self._before and second < 0:
+            gc.set_threshold(self._before[0] if first == _YOUNG[0] else first, *self._before[1:])
 
 
 def _collections() -> tuple[int, int]:
@@ -74,3 +90,5 @@ def _collections() -> tuple[int, int]:
 
 
 collector = _Collector()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=collector.forked)

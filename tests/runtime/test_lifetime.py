@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import weakref
 
 import pytest
 import structlog
@@ -128,6 +129,49 @@ async def test_the_whole_heap_is_walked_only_once_it_has_grown(garbage, autojump
         assert (full_collections() > before) == garbage
 
 
+async def test_large_buffers_in_cycles_count_as_growth(autojump_clock):
+    class Page:
+        def __init__(self):
+            self.content, self.itself = bytes(50_000_000), self  # Untouched, it takes no memory.
+
+    gc.collect()
+    async with open_runtime():
+        pages = weakref.WeakSet()
+        for made in range(1, 101):
+            page, aged = Page(), [[] for _ in range(50_000)]
+            pages.add(page)
+            del page, aged
+            await trio.sleep(5)
+            if len(pages) < made:
+                return
+        pytest.fail("5 GB of garbage was left.")
+
+
+@pytest.mark.parametrize("seconds", [0, 10])
+async def test_setting_one_threshold_meanwhile_gives_the_others_back(seconds, autojump_clock):
+    default = gc.get_threshold()
+    try:
+        async with open_runtime():
+            gc.set_threshold(50_000)
+            await trio.sleep(seconds)
+            assert not seconds or gc.get_threshold() == (50_000, *default[1:])
+        assert gc.get_threshold() == (50_000, *default[1:])
+    finally:
+        gc.set_threshold(*default)
+
+
+def test_a_forked_child_collects_at_the_default_pace():
+    program = """
+        import gc, os, greenroom.sync
+        default = gc.get_threshold()
+        with greenroom.sync.open_runtime([]):
+            if not os.fork():
+                os._exit(gc.get_threshold() != default)
+            assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
 async def test_a_key_in_the_environment_is_not_spent_unasked(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     monkeypatch.delenv("GREENROOM_MODEL", raising=False)
@@ -137,7 +181,7 @@ async def test_a_key_in_the_environment_is_not_spent_unasked(monkeypatch):
 
 
 async def test_the_log_says_why_no_provider_took_a_turn(caplog):
-    async with open_runtime([Scripted(id="cloud")]) as ai:
+    async with open_runtime([Scripted(id="cloud", local=False)]) as ai:
         with pytest.raises(NoProviderError):
             await ai.chat("Hi", local_only=True).text()
     [record] = caplog.records
