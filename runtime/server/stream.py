@@ -39,6 +39,8 @@ class TurnStream(Response):
                 return
             try:
                 async with writing:
+                    if tasks.cancel_scope.cancel_called:  # A ping that waited behind the end.
+                        return
                     await send({"type": "http.response.body", "body": body, "more_body": more})
             except OSError:  # How some servers say that the client has gone.
                 tasks.cancel_scope.cancel()

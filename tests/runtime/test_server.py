@@ -1,5 +1,6 @@
 """The app's routes, and what they refuse."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,11 +8,13 @@ from contextlib import asynccontextmanager
 from functools import partial
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 import trio
 from attrs import evolve
 
 import greenroom
+import greenroom.aio
 from greenroom.providers.errors import ArgumentError, ProviderError
 from greenroom.providers.messages import (
     DataPart,
@@ -358,6 +361,28 @@ async def test_only_an_operator_learns_why_a_provider_failed_and_sees_the_runtim
         assert [turn["status"] for turn in view["turns"]] == ["running", *["ProviderError"] * 2]
         assert [phase["kind"] for phase in view["turns"][0]["phases"]] == ["waiting", "text"]
         assert "PRIVATE" not in response.text
+
+
+def test_no_ping_follows_the_end_to_a_slow_client(monkeypatch):
+    """On asyncio, where a task that has been handed a lock runs on though it is cancelled."""
+    monkeypatch.setattr("greenroom.server.stream._PING", 0.01)
+
+    async def post():
+        async def slow_client(scope, receive, send):
+            async def slowly(message):
+                if message.get("more_body") is False:
+                    await asyncio.sleep(0.1)
+                await send(message)
+
+            await chat_app(ai, authenticate=lambda _: "ann")(scope, receive, slowly)
+
+        async with (
+            greenroom.aio.open_runtime([Scripted()]) as ai,
+            httpx.AsyncClient(transport=httpx.ASGITransport(slow_client)) as web,
+        ):
+            return await web.post("http://localhost/api/chat", json=says("Hi"))
+
+    assert answered(asyncio.run(post())) == "Hi"
 
 
 async def test_health_needs_no_token_and_fails_while_no_provider_is_ready():
