@@ -3,90 +3,94 @@
 A turn leaves no cycles, but its objects live for seconds. Python takes their coming of age for
 growth of the heap, and walks the whole heap again and again: a second each time, with thousands of
 streams. So here a young object is walked once, in a small batch, and the whole heap only when it
-has really grown, or every few minutes.
+has grown by more than the conversations account for, or every few minutes.
 """
 
 import gc
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .heap import heap_bytes
+import trio
+
+from . import heap
 
 _DEFAULTS = ((700, 10, 10), (2000, 10, 10))
 _YOUNG = (2000, -1)
 """With -1, each collection takes both young generations."""
-_AHEAD = 1000
-"""How many of those may pass before `pace` is called again, or else a full one comes."""
-_SOON = 100
+_AHEAD = 500 if heap.MEASURABLE else 35
+"""How many of those may pass with no look at the heap. 35 is Python's own pace."""
 _SECONDS = 180
-_SPARE_BYTES = 150_000_000
-"""What the heap may grow by, beyond doubling."""
+_SPARE_BYTES = 20_000_000
 
 
 class _Collector:
     """Thresholds that the application has set, before or meanwhile, are left alone."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._runtimes = 0
+        self._lock = threading.RLock()  # A finalizer may close a runtime.
+        self._footprints: list[Callable[[], int]] = []
         self._before: tuple[int, ...] | None = None
-        self._seen = (0, 0)
-        self._until = self._most_bytes = 0.0
+        self._seen = self._size = self._footprint = 0
+        self._room = self._until = 0.0
 
     @contextmanager
-    def paced(self) -> Iterator[None]:
+    def paced(self, footprint: Callable[[], int]) -> Iterator[None]:
+        """`footprint` gives the bytes that a runtime's conversations take, roughly."""
         with self._lock:
-            self._runtimes += 1
+            self._footprints.append(footprint)
             if gc.get_threshold() in _DEFAULTS:
                 self._before = gc.get_threshold()
-                self._seen = _collections()
-                self._start_over()
                 gc.set_threshold(*_YOUNG, gc.get_count()[2] + _AHEAD)
+                self._start_over(heap.size(), trusting=False)
         try:
             yield
         finally:
             with self._lock:
-                self._runtimes -= 1
-                if not self._runtimes:
+                self._footprints = [each for each in self._footprints if each is not footprint]
+                if not self._footprints:
                     self._give_back()
 
-    def pace(self) -> None:
-        """Put off the next full collection, or let it come. Call this every few seconds."""
-        with self._lock:
-            if gc.get_threshold()[:2] != _YOUNG:
-                self._give_back()
-                return
-            seen, self._seen = self._seen, _collections()
-            if seen == self._seen:
-                return
-            full, young = self._seen
-            if full != seen[0]:
-                self._start_over()
-            due = time.monotonic() > self._until or heap_bytes() >= self._most_bytes
-            gc.set_threshold(*_YOUNG, max(young, _SOON) if due else young + _AHEAD)
+    async def watch(self) -> None:
+        while True:
+            await trio.sleep(1)
+            with self._lock:
+                if gc.get_threshold()[:2] != _YOUNG:
+                    self._give_back()
+                elif heap.MEASURABLE and gc.isenabled() and gc.get_count()[2] != self._seen:
+                    self._look()
 
     def forked(self) -> None:
-        """No runtime survives a fork, so nobody would call `pace` in the child."""
-        self._lock, self._runtimes = threading.Lock(), 0
+        """No runtime survives a fork, so nobody would watch in the child."""
+        self._lock, self._footprints = threading.RLock(), []
         self._give_back()
 
-    def _start_over(self) -> None:
+    def _look(self) -> None:
+        """Make a full collection, or put it off."""
+        size, accounted = heap.size(), max(0, self._footprints_now() - self._footprint)
+        if size - self._size - accounted > self._room or time.monotonic() > self._until:
+            gc.collect()
+            left = heap.size()
+            self._start_over(left, trusting=size - left < _SPARE_BYTES / 4)
+        self._seen = gc.get_count()[2]
+        gc.set_threshold(*_YOUNG, self._seen + _AHEAD)
+
+    def _start_over(self, size: int, *, trusting: bool) -> None:
+        """The heap may grow by a quarter, or double if the last collection was in vain."""
+        self._size, self._footprint = size, self._footprints_now()
+        self._room = _SPARE_BYTES + (size if trusting else size / 4)
         self._until = time.monotonic() + _SECONDS
-        self._most_bytes = 2 * heap_bytes() + _SPARE_BYTES
+
+    def _footprints_now(self) -> int:
+        return sum(footprint() for footprint in self._footprints)
 
     def _give_back(self) -> None:
         """An application may have set only the first, as `gc.set_threshold(50_000)` does."""
         first, second, _ = gc.get_threshold()
         if self._before and second < 0:
             gc.set_threshold(self._before[0] if first == _YOUNG[0] else first, *self._before[1:])
-
-
-def _collections() -> tuple[int, int]:
-    """How many full collections there have been, and how many young ones since the last."""
-    return gc.get_stats()[2]["collections"], gc.get_count()[2]
 
 
 collector = _Collector()

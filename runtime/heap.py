@@ -1,7 +1,6 @@
 """How much memory the process has in use. Unlike its resident size, this falls when it frees."""
 
 import ctypes
-import math
 import sys
 
 _BLOCK_BYTES = 75
@@ -17,11 +16,14 @@ _malloc_info = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform ==
 if _malloc_info:
     _malloc_info.restype = _MallocInfo
 
+MEASURABLE = _malloc_info is not None
+"""It takes glibc, since Python's own count takes a buffer of any size for one block."""
 
-def heap_bytes() -> float:
-    """Infinite without glibc: Python's own count takes a buffer of any size for one block."""
+
+def size() -> int:
+    """In bytes, or 0 if it is not `MEASURABLE`."""
     if not _malloc_info:
-        return math.inf
+        return 0
     info = _malloc_info()
     large: int = info.uordblks + info.hblkhd
     return large + _BLOCK_BYTES * sys.getallocatedblocks()

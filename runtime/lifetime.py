@@ -173,7 +173,7 @@ class _Life:
         if self._on_sigterm:
             unloading = sigterm.unloading(partial(token.run_sync_soon, self._terminated.set))
         try:
-            with trio.CancelScope(shield=True), unloading, collector.paced():
+            with trio.CancelScope(shield=True), unloading:
                 await self._serve()
             return
         except BaseExceptionGroup as group:
@@ -193,9 +193,11 @@ class _Life:
                 nursery.start_soon(self._await_sigterm, supervisor)
                 for provider in host.providers:
                     nursery.start_soon(_watch, provider)
-                self._opened.set()
-                await self.ending.wait()
-                await supervisor.shut_down()
+                nursery.start_soon(collector.watch)
+                with collector.paced(supervisor.footprint):
+                    self._opened.set()
+                    await self.ending.wait()
+                    await supervisor.shut_down()
                 listeners.cancel_scope.deadline = trio.current_time() + _LAST_WORDS
             nursery.cancel_scope.cancel()
 

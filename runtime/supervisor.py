@@ -17,8 +17,6 @@ from greenroom.actors.mailbox import Mail
 from greenroom.actors.store import Signal
 from greenroom.providers.errors import AbortError, ArgumentError
 
-from .collector import collector
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -28,6 +26,7 @@ not_open = partial(
 
 _ROUND = 5.0
 """Most seconds between two rounds of housekeeping."""
+_ACTOR_BYTES, _TURN_BYTES = 16_000, 48_000
 
 
 class Supervisor:
@@ -44,6 +43,10 @@ class Supervisor:
         self._idle: OrderedDict[Actor, float] = OrderedDict()
         """With the time each fell idle, longest idle first."""
         self._stirred = trio.lowlevel.ParkingLot()
+
+    def footprint(self) -> int:
+        """Roughly the bytes that the actors and their turns take. Any thread may ask."""
+        return _ACTOR_BYTES * len(self.actors) + _TURN_BYTES * len(self._busy)
 
     def check_open(self) -> None:
         if self.closed:
@@ -154,7 +157,6 @@ class Supervisor:
             if now >= next_round:
                 next_round = now + _ROUND
                 self.host.gates.sweep()
-                collector.pace()
                 for actor in self._busy:
                     actor.check_in()
 
