@@ -107,11 +107,13 @@ class Dialect(ABC):
             )
 
         def delete(name: str, table: str, columns: str) -> tuple[str, str]:
-            names = ", ".join(columns.split())
-            return name, (
-                f"""DELETE FROM {t}{table} WHERE {given(name)} AND ({names})
-                IN (SELECT {names} FROM {self.rows(argument + name, columns)})"""
-            )
+            def among(names: str) -> str:
+                return f"({names}) IN (SELECT {names} FROM {self.rows(argument + name, columns)})"
+
+            indexed, *others = columns.split()
+            # `IS TRUE` makes it a filter. As a join it would scan a conversation for each row.
+            rest = f"AND ({among(', '.join(columns.split()))}) IS TRUE" if others else ""
+            return name, f"DELETE FROM {t}{table} WHERE {given(name)} AND {among(indexed)} {rest}"
 
         head = "id version user_key #used_at #unfinished head"
         anew = ", ".join(f"{name} = excluded.{name}" for name in head.replace("#", "").split()[1:])

@@ -122,6 +122,16 @@ async def test_a_write_is_synced_where_the_server_would_not(server):
         assert sql(server, "SELECT * FROM greenroom.seen") == [("on",)]
 
 
+async def test_half_of_a_very_long_history_can_be_erased_in_one_write(server):
+    messages = said(*map(str, range(40_000)))
+    async with connected(server.url) as db:
+        await write(db, "c", append=messages)
+        await write(db, "other", append=messages[-2:])
+        await write(db, "c", remove={message.id for message in messages[20_000:]})
+        assert await db.history("c") == messages[:20_000]
+        assert await db.history("other") == messages[-2:]
+
+
 async def test_a_handful_of_connections_carry_any_number_of_conversations(server):
     async with connected(server.url) as db:
         async with trio.open_nursery() as nursery:
