@@ -22,7 +22,6 @@ _YOUNG = (2000, -1)
 """With -1, each collection takes both young generations."""
 _AHEAD = 500 if heap.MEASURABLE else 35
 """How many of those may pass with no look at the heap. 35 is Python's own pace."""
-_SECONDS = 180
 _SPARE_BYTES = 20_000_000
 
 
@@ -44,7 +43,7 @@ class _Collector:
             if gc.get_threshold() in _DEFAULTS:
                 self._before = gc.get_threshold()
                 gc.set_threshold(*_YOUNG, gc.get_count()[2] + _AHEAD)
-                self._start_over(heap.size(), trusting=False)
+                self._start_over(heap.size(), in_vain=False)
         try:
             yield
         finally:
@@ -71,17 +70,16 @@ class _Collector:
         """Make a full collection, or put it off."""
         size, accounted = heap.size(), max(0, self._footprints_now() - self._footprint)
         if size - self._size - accounted > self._room or time.monotonic() > self._until:
-            gc.collect()
-            left = heap.size()
-            self._start_over(left, trusting=size - left < _SPARE_BYTES / 4)
+            found, left = gc.collect(), heap.size()
+            self._start_over(left, in_vain=found < 1000 and size - left < _SPARE_BYTES / 4)
         self._seen = gc.get_count()[2]
         gc.set_threshold(*_YOUNG, self._seen + _AHEAD)
 
-    def _start_over(self, size: int, *, trusting: bool) -> None:
-        """The heap may grow by a quarter, or double if the last collection was in vain."""
+    def _start_over(self, size: int, *, in_vain: bool) -> None:
+        """Say when the next full collection is due: much later, if the last one was in vain."""
         self._size, self._footprint = size, self._footprints_now()
-        self._room = _SPARE_BYTES + (size if trusting else size / 4)
-        self._until = time.monotonic() + _SECONDS
+        self._room = _SPARE_BYTES + (size if in_vain else size / 4)
+        self._until = time.monotonic() + (900 if in_vain else 180)
 
     def _footprints_now(self) -> int:
         return sum(footprint() for footprint in self._footprints)
