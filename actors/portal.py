@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import trio
 
+from greenroom.providers.shared import Watch
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,6 +51,7 @@ class _Sleeper:
 
 class Portal:
     flag: ClassVar[type[Flag]] = trio.Event
+    watch: Watch | None = None
 
     # The application calls the runtime
 

@@ -15,6 +15,8 @@ from .log import log
 T = TypeVar("T")
 Outside: TypeAlias = Callable[[Awaitable[Any]], Awaitable[Any]]
 """Awaits code on the event loop that it was written for."""
+Watch: TypeAlias = Callable[[int, Callable[[], object]], Awaitable[None]]
+"""Has that loop call a function whenever a descriptor is readable, until it is cancelled."""
 
 
 @define(eq=False)
@@ -75,9 +77,16 @@ class Held(Generic[T]):
 class Shared:
     """A runtime's shared things, each opened on first use and closed with the runtime."""
 
-    def __init__(self, nursery: trio.Nursery, outside: Outside = lambda pending: pending) -> None:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        outside: Outside = lambda pending: pending,
+        watch: Watch | None = None,
+    ) -> None:
         self.outside = outside
         """Awaits code of the application's on the application's event loop."""
+        self.watch = watch
+        """Given if that loop shares trio's thread, and so hears of a descriptor at less cost."""
         self._nursery = nursery
         self._context = contextvars.copy_context()
         self._held: dict[Hashable, Held[Any]] = {}

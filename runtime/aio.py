@@ -130,6 +130,7 @@ class _AsyncioPortal(Portal):
             raise ArgumentError("This thread runs trio already: use greenroom.open_runtime.")
         self._loop = loop = asyncio.get_running_loop()
         self.guest = Guest()
+        self.watch = self._watch
         self.users = 0
         self.started: asyncio.Future[None] = loop.create_future()
         self.ended: asyncio.Future[None] = loop.create_future()
@@ -148,6 +149,14 @@ class _AsyncioPortal(Portal):
         _resolve(self.ended)
         self._restore_ctrl_c()
         result.unwrap()
+
+    async def _watch(self, fileno: int, on_readable: Callable[[], object]) -> None:
+        """A guest waits for I/O in a thread, and the way back costs more than a delta."""
+        self._loop.add_reader(fileno, on_readable)
+        try:
+            await trio.sleep_forever()
+        finally:
+            self._loop.remove_reader(fileno)
 
     async def enter(self, function: Callable[[], Awaitable[T]]) -> T:
         if trio.lowlevel.in_trio_task():

@@ -185,7 +185,7 @@ class _Life:
             async with trio.open_nursery() as listeners:
                 host = self._make_host(
                     store=connection,
-                    shared=Shared(nursery, self._portal.outside),
+                    shared=Shared(nursery, self._portal.outside, self._portal.watch),
                     audience=Audience(listeners, self._portal),
                 )
                 supervisor = self._supervisor = Supervisor(host, nursery)

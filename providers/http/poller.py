@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import trio
 
+from ..shared import Watch
+
 _SLICE = 32
 """Streams read before other tasks get to run.
 
@@ -59,7 +61,9 @@ class Poller:
                 waiter.error = None  # Its traceback holds the waiter.
 
     @trio.lowlevel.enable_ki_protection
-    async def run(self) -> None:
+    async def run(self, watch: Watch | None = None) -> None:
+        if watch and (epoll := self._epoll):
+            await watch(epoll.fileno(), lambda: self._read(epoll.poll(0, _SLICE)))
         while self._epoll:
             await trio.lowlevel.wait_readable(self._epoll.fileno())
             ready = self._epoll.poll(0, len(self._waiters) + 1)

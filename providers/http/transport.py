@@ -16,6 +16,7 @@ import httptools
 import httpx
 import trio
 
+from ..shared import Watch
 from .connection import Address, Connection
 from .poller import Poller
 from .reach import Verify, basic_login, port_of, proxy_for, tls_context
@@ -275,13 +276,17 @@ class Transport(httpx.AsyncBaseTransport):
 
 @asynccontextmanager
 async def open_transport(
-    verify: Verify = True, *, direct: bool = False, on_unused: Callable[[], object] = lambda: None
+    verify: Verify = True,
+    *,
+    direct: bool = False,
+    watch: Watch | None = None,
+    on_unused: Callable[[], object] = lambda: None,
 ) -> AsyncIterator[Transport]:
     """`direct` ignores the proxy variables. `on_unused` is called once it has no connections."""
     transport = Transport(verify, {} if direct else urllib.request.getproxies())
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(transport._poller.run)
+            nursery.start_soon(transport._poller.run, watch)
             nursery.start_soon(transport._sweep, on_unused)
             yield transport
             nursery.cancel_scope.cancel()

@@ -184,7 +184,13 @@ class WireProvider(Provider, Generic[Encoded]):
         trust = os.fspath(self.verify) if isinstance(self.verify, os.PathLike) else self.verify
         key = (open_transport, trust, self.local)
         close = partial(setup.shared.close, key)
-        opener = partial(open_transport, self.verify, direct=self.local, on_unused=close)
+        opener = partial(
+            open_transport,
+            self.verify,
+            direct=self.local,
+            watch=setup.shared.watch,
+            on_unused=close,
+        )
         return (await setup.shared.get(key, opener)).handle_async_request
 
     def _request(self, step: Step, messages: list[Encoded]) -> tuple[httpx.Request, Decoder]:

@@ -306,6 +306,34 @@ def test_sqlite_http_an_mcp_server_and_the_local_model_work_off_trio(name, tmp_p
         host.run(main(server.url))
 
 
+@everywhere
+async def test_listeners_of_an_http_stream_may_wait_send_and_abort(host):
+    heard, sent = [], []
+
+    async def note(event):
+        await host.sleep(0)
+        heard.append(event.type)
+
+    def interrupt(event):
+        if event.type == "text-delta" and event.text.endswith("stop"):
+            sent.append(convo.send("Again"))
+            run.abort()
+
+    with ModelServer(says("Go", 0.05, "stop", model_server.HANG), says("Hello")) as server:
+        async with host.open([OpenAIChat("m", base_url=server.url)]) as ai:
+            convo = ai.conversation()
+            convo.on(host.own(note))
+            run = convo.send("Hi")
+            run.on(interrupt)
+            with pytest.raises(AbortError):
+                await run.text()
+            assert await sent[0].text() == "Hello"
+            assert await texts(convo) == ["Hi", "Gostop", "Again", "Hello"]
+            while "finish" not in heard:
+                await host.sleep(0.01)
+    assert [kind for kind in heard if kind != "text-delta"] == ["start", "error", "start", "finish"]
+
+
 def test_an_asyncio_application_may_share_its_http_client_with_a_provider():
     async def hook(request):
         await asyncio.sleep(0.001)
