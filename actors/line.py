@@ -93,8 +93,7 @@ class Edit:
 
     def recent(self) -> list[Message]:
         """The end of the history, as it will be."""
-        kept = () if self._cleared else self.ledger.messages
-        return [message for message in kept if message.id not in self._removed] + self.appended
+        return self._edited(() if self._cleared else self.ledger.messages)
 
     async def whole(self) -> list[Message]:
         """All of the history, as it will be."""
@@ -103,9 +102,10 @@ class Edit:
             return self.recent()
         if self._stored is None:
             self._stored = await ledger.store.history(ledger.conversation_id, 0, self._position)
-        return [
-            message for message in self._stored if message.id not in self._removed
-        ] + self.appended
+        return self._edited(self._stored)
+
+    def _edited(self, stored: Sequence[Message]) -> list[Message]:
+        return [message for message in stored if message.id not in self._removed] + self.appended
 
     def append(self, messages: Sequence[Message]) -> None:
         if messages:
