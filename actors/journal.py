@@ -84,7 +84,7 @@ class Journal:
         )
 
     def say(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
-        """`emit` for a delta. Python passes on `*fields` by way of a dict, at thrice the cost."""
+        """`emit` for a delta. Python passes on `*fields` by way of a dict, which costs more."""
         turn, name, at = self.turn_id, self.conversation_id, time_ns() // 1_000_000
         self.add(kind(text, turn_id=turn, conversation_id=name, seq=self.seq, at=at))
 

@@ -71,7 +71,7 @@ class Connection:
 
     @classmethod
     async def open_at(cls, family: int, address: Address) -> "Connection":
-        """As `open`, at a third of the cost: with no look-up, and no race between addresses."""
+        """As `open`, at less cost: with no look-up, and no race between addresses."""
         plain = socket.socket(family)
         connection = cls(plain)
         try:

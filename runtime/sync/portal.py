@@ -108,7 +108,7 @@ class ThreadPortal(Portal):
             if not armed[1].acquire(timeout=-1 if seconds == math.inf else seconds):
                 self._armed.for_ = armed
         else:
-            asleep = threading.Lock()  # A `threading.Event` would cost ten times as much.
+            asleep = threading.Lock()  # A `threading.Event` would cost more.
             asleep.acquire()
             self._armed.for_ = wakers, asleep
             wakers.append(asleep.release)
