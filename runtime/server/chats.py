@@ -5,7 +5,6 @@ user's text and files, or their answers to calls that the server has put to them
 """
 
 from contextlib import suppress
-from itertools import takewhile
 
 import anyio
 from attrs import evolve, frozen
@@ -13,11 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from greenroom.actors.queue.revisions import Stale
-from greenroom.actors.queue.views import PendingInput
+from greenroom.actors.queue.views import PendingInput, State
 from greenroom.actors.runs.run import Run
 from greenroom.providers.data import JSON
 from greenroom.providers.errors import ArgumentError, BudgetError, LimitError, OverloadError
-from greenroom.providers.messages import Message, ToolCallPart
+from greenroom.providers.messages import Message, ToolCallPart, new_id
 
 from ..conversation import Conversation
 from .access import User
@@ -34,6 +33,8 @@ _PAGE = 100
 _MOST_ANSWER_VALUES = 50_000
 _VERDICT = 0.1
 """Seconds to wait for a turn to be turned away, while that can still be the response's status."""
+_REPEAT = "again-"
+"""Begins the id of a message that the server has sent a second time for its user."""
 
 
 @frozen
@@ -125,7 +126,9 @@ class Chat:
                     return again
         return run
 
-    async def _send(self, message: Message, replace: str | None = None) -> Run:
+    async def _send(
+        self, message: Message, replace: str | None = None, *, interrupt: bool = False
+    ) -> Run:
         files = await files_of(message, self.convo, self.convo._supervisor.services.limits)
         # Whoever writes instead of answering a question should not wait for it to expire.
         asked = for_the_user(await self.convo.state(files=False))
@@ -134,7 +137,7 @@ class Chat:
             files=files,
             user_id=self.user.id,
             context=self.user.context,
-            when_busy="interrupt" if asked or replace else None,
+            when_busy="interrupt" if asked or replace or interrupt else None,
             key=None if replace else message.id,
             replace=replace,
         )
@@ -151,27 +154,43 @@ class Chat:
                 if message.role == "user":
                     found = message
                     break
-        if whole := found and await self.convo.find_message(found.id):
-            return await self._again(whole)
+        if found and (run := await self._again(found)):
+            return run
         raise HTTPException(404, "This chat has no such message to answer again.")
 
-    async def _again(self, question: Message) -> Run:
-        """An edit would erase the record of what the last answer's tools did, so avoid one."""
-        state = await self.convo.state(files=False)
-        answers = list(takewhile(lambda m: m.role == "assistant", reversed(state.messages)))
-        asked = [m for m in state.messages if m.role != "assistant"]
-        is_last = bool(asked) and asked[-1].id == question.id and state.status != "running"
-        ran_tools = any(isinstance(part, ToolCallPart) for m in answers for part in m.parts)
-        if is_last and ran_tools:
-            if answers[0].metadata.get("status") in ("failed", "timed-out"):
+    async def _again(self, question: Message) -> Run | None:
+        """An edit would erase the record of what the last answers' tools did, so avoid one."""
+        state, since = await self.convo.state(files=False), await self._since(question)
+        running = state.status == "running"
+        keep = bool(since) and _ran_tools(since, state)
+        if keep and not running:
+            if state.ending and state.ending.status in ("failed", "timed-out"):
                 run = self.convo.retry()
                 with suppress(ArgumentError):
                     await run.accepted()
                     return run
-            # Only an edit gives the turn the context that the user has now.
-            if (question.context or {}) == (self.user.context or {}):
+            # `regenerate` answers the last message, with the context that it was sent with.
+            last = next(m for m in since if m.role in ("user", "event"))
+            if last.role == "user" and (last.context or {}) == (self.user.context or {}):
                 return self.convo.regenerate()
-        return await self._send(Message("user", question.parts, id=question.id), question.id)
+        if not (whole := await self.convo.find_message(question.id)):
+            return None
+        if keep:
+            repeat = Message("user", whole.parts, id=_REPEAT + new_id())
+            return await self._send(repeat, interrupt=running)
+        return await self._send(Message("user", whole.parts, id=whole.id), whole.id)
+
+    async def _since(self, question: Message) -> list[Message]:
+        """The history from its end back to `question`. Empty if the user has said more since."""
+        found = []
+        async for message in Backwards(self.convo, None):
+            found.append(message)
+            if message.id == question.id:
+                return found
+            repeats = message.id.startswith(_REPEAT) and message.text == question.text
+            if message.role == "user" and not repeats:
+                break
+        return []
 
     async def _answer(self, message: dict[str, JSON]) -> tuple[Run, Held]:
         """Hand over the answers in the client's copy of a paused turn."""
@@ -224,6 +243,17 @@ async def _let_in(run: Run) -> None:
                     raise event.error
                 if event.type != "start":
                     return
+
+
+def _ran_tools(messages: list[Message], state: State) -> bool:
+    """In these, or in the answer so far. A call that waits for a person has done nothing yet."""
+    so_far = [message for message in state.messages if message.id == state.turn_id]
+    waiting = {(ask.turn_id, ask.call_id) for ask in for_the_user(state)}
+    return any(
+        isinstance(part, ToolCallPart) and (message.id, part.call_id) not in waiting
+        for message in (*messages, *so_far)
+        for part in message.parts
+    )
 
 
 def _denied(part: dict[str, JSON]) -> bool:

@@ -520,6 +520,57 @@ async def test_answering_again_keeps_the_record_of_a_tool_and_after_a_failure_ru
     assert (shown, paid) == ([("Pay", None), ("Paid.", "replaced"), ("Again.", None)], [1])
 
 
+@pytest.mark.parametrize(
+    "since", ["nothing", "new tools", "a note", "an instruction", "an event", "a takeover"]
+)
+@pytest.mark.parametrize("ending", [ProviderError("Down.", status=400), "Paid."], ids=repr)
+async def test_answering_again_with_a_new_context_never_erases_what_a_tool_did(ending, since):
+    async def pay() -> str:
+        return "paid"
+
+    async def with_a_new_context(request):
+        visits.append(len(visits))
+        tools = [] if since == "new tools" and visits[-1] else [pay]
+        return User("ann", context={"visit": visits[-1]}, options={"tools": tools})
+
+    visits, model = [], Scripted(Call("pay"), ending, *["Done."] * 3)
+    again = says("Pay") | {"trigger": "regenerate-message"}
+    async with ann_at(model, authenticate=with_a_new_context) as web:
+        await web.post("/api/chat", json=says("Pay"))
+        convo = web.ai.conversation("web:ann:c1")
+        match since:
+            case "a note":
+                await convo.add_assistant_message("Sorry.")
+            case "an instruction":
+                await convo.add_system_message("Be brief.")
+            case "an event":
+                await convo.notify("The bank is back.").result()
+            case "a takeover":
+                await convo.take_over(by="bob")
+                await convo.hand_back()
+        for _ in range(2):  # The client still names the message by its first id.
+            assert answered(await web.post("/api/chat", json=again)) == "Done."
+            history = await convo.transcript()
+            calls = [p for m in history for p in m.parts if isinstance(p, ToolCallPart)]
+            assert [call.result for call in calls] == ["paid"]
+    assert (history[-2].text, history[-2].context) == ("Pay", {"visit": 2})
+
+
+async def test_answering_again_in_the_middle_of_a_turn_keeps_what_its_tool_did():
+    async def pay() -> str:
+        return "paid"
+
+    model = Scripted(Call("pay"), HANG, "Done.")
+    async with ann_at(model, tools=[pay]) as web:
+        await web.post("/api/chat", json=says("Pay"), headers={"prefer": "respond-async"})
+        while len(model.requests) < 2:
+            await trio.sleep(0.01)
+        again = says("Pay") | {"trigger": "regenerate-message"}
+        assert answered(await web.post("/api/chat", json=again)) == "Done."
+        history = await web.ai.conversation("web:ann:c1").transcript()
+    assert [p.result for m in history for p in m.parts if isinstance(p, ToolCallPart)] == ["paid"]
+
+
 def test_an_event_is_a_valid_ui_message():
     shown = to_ui(Message("event", "Paid."))
     assert (shown["role"], shown["metadata"]) == ("user", {"event": True})
