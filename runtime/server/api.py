@@ -9,10 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from greenroom.actors.queue.views import PendingInput
+from greenroom.actors.inputs.checks import optional_name
+from greenroom.actors.queue.views import PendingInput, pending_inputs
+from greenroom.actors.records import Record
 from greenroom.providers.data import JSON, freeze
 from greenroom.providers.errors import ArgumentError
 
+from ..approvals import looked_at, may_answer
 from ..runtime import Runtime
 from .access import Authenticate, User, identify
 from .body import read_body
@@ -23,6 +26,7 @@ from .files import Downloads, Links
 from .listing import Listing
 from .posted import checked_id
 from .view import earlier
+from .waiting import approvals_page
 from .watch import Watch
 
 
@@ -91,23 +95,23 @@ class Api:
         return Response(status_code=204)
 
     async def delete(self, request: Request, user: User) -> Response:
-        await self._to_change(request, user, request.path_params["id"]).delete()
+        await self._to_change(request, user, request.path_params["id"]).convo.delete()
         return Response(status_code=204)
 
     async def approvals(self, request: Request, user: User) -> JSON:
-        return {
-            "approvals": [
-                {
-                    "conversationId": each.conversation_id,
-                    "turnId": each.turn_id,
-                    "callId": each.call_id,
-                    "name": each.name,
-                    "args": each.args,
-                    "userId": each.user_id,
-                }
-                for each in await self._to_answer(user)
+        async def calls_in(name: str, record: Record) -> list[JSON]:
+            edit = await looked_at(services, name, record)
+            return [
+                _listed(call)
+                for call in pending_inputs(edit)
+                if await may_answer(services, edit.stored, call, user.id)
             ]
-        }
+
+        services, accounts = self._ai()._services, _accounts_of(user)
+        if len(accounts) > 1:
+            return {"approvals": [], "next": None}
+        after = optional_name(request.query_params.get("after") or None, "after")
+        return await approvals_page(self._ai(), min(accounts, default=None), after, calls_in)
 
     async def decide(self, request: Request, user: User) -> Response:
         """Answer a call as a third party. Its turn is someone else's, so none of it is shown."""
@@ -144,10 +148,8 @@ class Api:
     def ready(self) -> bool:
         return any(provider.ready for provider in self._ai().providers)
 
-    async def _to_answer(self, user: User, prefix: str | None = None) -> list[PendingInput]:
-        """An account in a user's options or rights hides all others' calls, whatever `by` says."""
-        named = user.options.get("account"), user.rights.account if user.rights else None
-        accounts = set(filter(None, named))
+    async def _to_answer(self, user: User, prefix: str) -> list[PendingInput]:
+        accounts = _accounts_of(user)
         if len(accounts) > 1:
             return []
         limit = {"account": accounts.pop()} if accounts else {}
@@ -168,6 +170,23 @@ class Api:
 
     def _options_of(self, user: User) -> dict[str, Any]:
         return {**self._options, **user.options, "user_id": user.id}
+
+
+def _accounts_of(user: User) -> set[str]:
+    """An account in a user's options or rights hides all others' calls, whatever `by` says."""
+    named = user.options.get("account"), user.rights.account if user.rights else None
+    return set(filter(None, named))
+
+
+def _listed(call: PendingInput) -> JSON:
+    return {
+        "conversationId": call.conversation_id,
+        "turnId": call.turn_id,
+        "callId": call.call_id,
+        "name": call.name,
+        "args": call.args,
+        "userId": call.user_id,
+    }
 
 
 def _links(request: Request) -> Links:

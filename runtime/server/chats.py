@@ -64,22 +64,14 @@ class Chat:
         return evolve(self, convo=self.convo._having_seen(version), seen=version)
 
     async def stop(self) -> None:
-        await self._check_version()
+        # A stop cancels the turn before it writes, which is too early for the store to refuse.
+        if self.seen is not None and self.seen != (await self.convo.state(files=False)).revision:
+            raise Stale
         await self.convo.stop()
 
     async def reset(self) -> None:
-        await self._check_version()
         # Or a client could rid itself of the system messages that a conversation starts with.
         await self.convo.reset(self.convo._options.handle.messages)
-
-    async def delete(self) -> None:
-        await self._check_version()
-        await self.convo.delete()
-
-    async def _check_version(self) -> None:
-        """These stop the running turn before they write, which is when the store would refuse."""
-        if self.seen is not None and self.seen != (await self.convo.state(files=False)).revision:
-            raise Stale
 
     async def resume(self) -> Response:
         """The latest answer from its start, even if it has ended: the client may lack the end."""

@@ -43,7 +43,7 @@ async def test_only_someone_whom_the_tool_accepts_sees_or_answers_its_call():
         assert (waiting["name"], waiting["userId"]) == ("refund", "ann")
         verdict = waiting | {"approved": True, "args": {"amount": 40}}
         for other in (ann, stranger):
-            assert (await other.get("/api/approvals")).json() == {"approvals": []}
+            assert (await other.get("/api/approvals")).json() == {"approvals": [], "next": None}
             assert (await other.post("/api/approvals", json=verdict)).status_code == 404
         for wrong in ({"args": {"amount": "all"}}, {"args": 1}, {"approved": "yes"}):
             assert (await boss.post("/api/approvals", json=verdict | wrong)).status_code == 400
@@ -70,6 +70,23 @@ async def test_rights_for_one_account_reach_no_call_of_another():
         his = {"conversationId": "web:bob:c1", "callId": "call", "approved": True}
         assert hers["userId"] == "ann"
         assert (await boss.post("/api/approvals", json=his)).status_code == 404
+
+
+async def test_the_waiting_calls_come_in_pages_that_leave_none_out():
+    desk, names = Desk(), [f"user{number:02}" for number in range(60)]
+    async with (
+        greenroom.open_runtime([desk.model], assistants=desk.assistants) as ai,
+        serving(ai, staff_or_customer, assistant="desk") as url,
+        http(url, "boss") as boss,
+    ):
+        for name in names:
+            await asks(chat(ai, name, "acme"), 'refund {"cents": 5}')
+        pages, after = [], ""
+        while after is not None:
+            page = (await boss.get("/api/approvals", params={"after": after})).json()
+            pages.append([call["userId"] for call in page["approvals"]])
+            after = page["next"]
+    assert pages == [names[:25], names[25:50], names[50:]]
 
 
 async def test_a_listed_call_that_is_posted_back_runs_as_listed_and_is_never_a_later_one():

@@ -4,7 +4,7 @@ A call whose tool has a `by` is answered by whomever that accepts, and no right 
 other waits for its sender, in whose place the right `approve` lets someone answer.
 """
 
-from attrs import evolve, frozen
+from attrs import frozen
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -13,16 +13,14 @@ from greenroom.actors.queue import views
 from greenroom.actors.queue.background import key_of
 from greenroom.actors.queue.edit import Stored
 from greenroom.actors.records import Record, Verdict
-from greenroom.actors.store import Query
 from greenroom.providers.data import JSON
 from greenroom.providers.errors import ArgumentError
 
 from ...approvals import looked_at, may_answer, rejection
 from ..exact import exact
+from ..waiting import approvals_page
 from .arguments import typed_arguments
 from .visit import Visit
-
-_PAGE, _MOST_LOOKED_AT = 25, 500
 
 
 @frozen
@@ -58,17 +56,10 @@ class Waiting:
 
 
 async def listed(visit: Visit) -> JSON:
-    """A page, by conversation id. It may be short and still have a `next`."""
-    query = Query(account=visit.account, waiting=True, after=visit.query("after"), limit=_PAGE + 1)
-    cards: list[JSON] = []
-    for _ in range(_MOST_LOOKED_AT // _PAGE):
-        page = await visit.run(visit.services.store.search, query)
-        for name, record in page[:_PAGE]:
-            cards += [each.card() for each in await waiting_in(visit, name, record)]
-        query = evolve(query, after=page[_PAGE - 1][0] if len(page) > _PAGE else None)
-        if not query.after or len(cards) >= _PAGE:
-            break
-    return {"approvals": cards, "next": query.after}
+    async def cards(name: str, record: Record) -> list[JSON]:
+        return [each.card() for each in await waiting_in(visit, name, record)]
+
+    return await approvals_page(visit.ai, visit.account, visit.query("after"), cards)
 
 
 async def waiting_in(visit: Visit, conversation_id: str, record: Record) -> list[Waiting]:
