@@ -61,6 +61,8 @@ class Chat:
 
     def having_seen(self, version: str | None) -> "Chat":
         """This chat, refusing every change if it has moved on from that version."""
+        if version is None:
+            return self
         return evolve(self, convo=self.convo._having_seen(version), seen=version)
 
     async def stop(self) -> None:

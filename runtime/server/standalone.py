@@ -63,6 +63,7 @@ def run(
         async with open_runtime(**runtime, close_on_unload=False) as ai:
             app = chat_app(ai, authenticate=_bearer_of(token), origins=origins, **options)
             config.app = _for_hosts(app, hosts)
+            config.load()  # Its imports come before `announce`, which may freeze them.
             address = f"[{host}]" if ":" in host else host
             link = f"http://{address}:{listener.getsockname()[1]}/"
             announce(f"Serving at {link}" + ("" if _given_token() else f"#token={token}"))

@@ -9,18 +9,19 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from greenroom.actors.runs.events import Finish
 from greenroom.actors.runs.run import Run
 from greenroom.providers.errors import AbortError, ArgumentError, GreenroomError
 
 from ..conversation import Conversation
-from .chunks import Chunk, Chunker, Held
+from .chunks import DELTAS, Chunk, Chunker, Held
 from .versions import version_of
 
 _PING = 15  # Seconds. Proxies commonly drop a connection that is silent for 60.
-_FRAME, _FRAME_IN_A_CROWD = 0.04, 0.1
+_FRAME, _FRAME_IN_A_CROWD, _FRAME_IN_A_CRUSH = 0.04, 0.1, 0.25
 """Seconds that text may wait. Each frame costs a read and a write, whatever it holds."""
-_CROWD = 200
-"""Open streams, past which the shorter frames would take a third of a core."""
+_CROWD, _CRUSH = 200, 400
+"""Open streams, past which the shorter frames would take a good part of a core."""
 _HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store, no-transform"),
@@ -63,8 +64,12 @@ class TurnStream(Response):
         """Write the turn until it ends or waits for a person. Returns the chunks that say so."""
         frame = _FRAME if len(_open) <= _CROWD else _FRAME_IN_A_CROWD
         while True:
+            run, last = self._run, list[Chunk]()
             try:
-                async for batch in self._run.batches(every=frame):
+                async for batch in run.batches(every=frame):
+                    if type(batch[-1]) is Finish:  # One write will do for this and the ending.
+                        last = chunker.feed(batch)
+                        break
                     await writer.write(_encode(chunker.feed(batch)))
                     if chunker.may_wait:
                         state = await self._convo.state(files=False)
@@ -72,8 +77,11 @@ class TurnStream(Response):
                         if chunker.paused:
                             return questions
                         await writer.write(_encode(questions))
-                result = await self._run.result()
-                return chunker.finish(result.finish_reason, result.message)
+                    elif len(_open) > _CRUSH and type(batch[-1]) in DELTAS and not run._log.done:
+                        # No reader can slow the reads that far. The turn's end cuts this short.
+                        await run._park(run._log.waiters, _FRAME_IN_A_CRUSH)
+                result = await run.result()
+                return [*last, *chunker.finish(result.finish_reason, result.message)]
             except Exception as error:  # `before_step` may end a turn with any.
                 interrupted = isinstance(error, AbortError) and error.interrupted
                 if ending := await self._carry_on(error) if interrupted else error:
