@@ -1,4 +1,4 @@
-"""Greenroom as a program of its own under the `service` load: `greenroom serve`, or a Telegram bot.
+"""`greenroom serve` under the `service` load: the chat app, or with `--telegram` a bot.
 
     python -m benchmarks.compare.hosted SETTING [TELEGRAM_URL]
 
@@ -7,13 +7,13 @@ of JSON. It ends with its input.
 """
 
 import asyncio
-import gc
 import json
 import os
+import signal
 import sys
 import threading
+from concurrent.futures import Future
 
-import uvloop
 from attrs import evolve
 
 from . import ours, shop
@@ -24,40 +24,42 @@ BOT_WRITES = 1000
 """Each second. Telegram allows that with paid broadcasts; its usual 30 would cap any library."""
 
 
-def obey():
-    meter, loop = Meter(), None
+def obey(loop):
+    meter = Meter()
     for line in sys.stdin:
-        # The command line makes its own loop, and shows it to nobody.
-        loop = loop or next(each for each in gc.get_objects() if type(each) is uvloop.Loop)
-        answer = asyncio.run_coroutine_threadsafe(getattr(meter, line.strip())(), loop)
+        if not loop.done():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        answer = asyncio.run_coroutine_threadsafe(getattr(meter, line.strip())(), loop.result())
         print(json.dumps(answer.result()), flush=True)
     os._exit(0)
 
 
-def serve(setting):
+def serve(setting, *flags):
     from greenroom.cli import main
 
     global APP
     APP = {"providers": [ours.provider(setting)], "assistants": [ours.assistant(setting)]}
-    os.environ["GREENROOM_TOKEN"] = setting.key
-    sys.argv[1:] = ["serve", "__main__:APP", "--port=0", f"--store=sqlite:///{setting.database}"]
+    sys.argv[1:] = ["serve", "__main__:APP", f"--store=sqlite:///{setting.database}", *flags]
     main()
 
 
-async def run_bot(setting, api_url):
+def raise_the_bots_pace():
     from greenroom.channels import Telegram
 
-    bot = Telegram(f"1:{setting.key}", assistant="shop", allow="everyone", api_url=api_url)
-    bot.pace = evolve(bot.pace.faster(BOT_WRITES / bot.pace.per_second), chat=bot.pace.chat)
-    async with ours.open_service(setting, channels=[bot]):
-        print("Answering", flush=True)
-        await asyncio.Event().wait()
+    pace = Telegram.pace
+    Telegram.pace = evolve(pace.faster(BOT_WRITES / pace.per_second), chat=pace.chat)
 
 
 if __name__ == "__main__":
     setting = Setting(**json.loads(sys.argv[1]), tools=shop.TOOLS)
-    threading.Thread(target=obey, daemon=True).start()
+    # The command makes its own loop, and shows it to nobody. A signal's handler runs within it.
+    loop = Future()
+    signal.signal(signal.SIGUSR1, lambda *_: loop.set_result(asyncio.get_running_loop()))
+    threading.Thread(target=obey, args=[loop], daemon=True).start()
     if sys.argv[2:]:
-        uvloop.run(run_bot(setting, sys.argv[2]))
+        os.environ.update(TELEGRAM_TOKEN=f"1:{setting.key}", TELEGRAM_API_URL=sys.argv[2])
+        raise_the_bots_pace()
+        serve(setting, "--telegram", "--allow=everyone")
     else:
-        serve(setting)
+        os.environ["GREENROOM_TOKEN"] = setting.key
+        serve(setting, "--port=0")

@@ -69,4 +69,9 @@ def run(runtime: Mapping[str, Any], announce: Callable[[str], None]) -> None:
             await stopped.wait()
 
     logging.basicConfig()  # The log is the only place that tells why a turn failed.
-    asyncio.run(main())
+    try:
+        from uvloop import run
+    except ImportError:  # It comes with the extra `server`, and not on Windows.
+        asyncio.run(main())
+    else:
+        run(main())

@@ -1,7 +1,6 @@
 """`greenroom serve`: the chat app for one operator, behind a token, or bots."""
 
 import copy
-import gc
 import importlib
 import os
 import socket
@@ -17,6 +16,7 @@ import typer
 from greenroom.providers.errors import ArgumentError
 
 from . import bots
+from .collector import Collector
 from .options import (
     BaseUrl,
     MaxTokens,
@@ -36,8 +36,6 @@ _OF_THE_RUNTIME = ("providers", "limits", "before_step")
 _OF_THE_APP = ("body_bytes", "page", "authenticate", "origins", "user_id")
 _MOST_FILES = 65_536
 _SLACK_CONNECTIONS = 10
-_YOUNG_OBJECTS = 10_000
-"""A turn's objects live for seconds, so at Python's threshold each is walked again and again."""
 
 
 def serve(
@@ -120,7 +118,7 @@ def serve(
         return
     say = note if not worker or worker.is_first else lambda text: None
     given = {"system": system, "timeout": timeout}
-    gc.set_threshold(_YOUNG_OBJECTS)  # Before the user's module, which may set its own.
+    collector = Collector()
     options = _load(target) if target else {}
     runtime = {name: options.pop(name) for name in _OF_THE_RUNTIME if name in options}
     if models or base_url or "providers" not in runtime:
@@ -138,10 +136,13 @@ def serve(
         runtime["channels"] = [make(assistant=assistants[0].name) for make in makers]
     if worker:
         share_out(runtime, workers, say)
-    announce = worker.announce if worker else partial(print, flush=True)
     _allow_more_files()
     server = None if port is None else _server()
-    gc.freeze()  # What has been imported stays, and need never be walked.
+
+    def announce(text: str) -> None:
+        collector.tune()  # No sooner, since opening the store and logging in import more.
+        (worker.announce if worker else partial(print, flush=True))(text)
+
     if not server:
         bots.run(runtime, announce)
         return
