@@ -16,11 +16,12 @@ from typing import Any, TypeVar, cast
 import outcome
 import trio
 
-from greenroom.actors.portal import TRIO, Flag, Portal, Wakers, wake
+from greenroom.actors.portal import TRIO, Flag, Portal, Wakers
 from greenroom.providers.errors import ArgumentError
 
 from ..guest import Guest
 from ..supervisor import not_open
+from .alarms import Alarms, Sleeper
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,27 +39,9 @@ def finish(awaitable: Awaitable[T]) -> T:
     raise AssertionError("A blocking call tried to suspend.")
 
 
-class _Alarms(trio.abc.Instrument):
-    """Wakes sleeping threads together, once the runtime's tasks have had their turn.
-
-    One that was woken at once would take the GIL at the runtime's next read of a socket, and each
-    such exchange costs more than a delta does.
-    """
-
-    def __init__(self) -> None:
-        self.due: Wakers = []
-
-    def before_io_wait(self, timeout: float) -> None:
-        wake(self.due)
-
-    def after_run(self) -> None:
-        wake(self.due)
-
-
-class _Sleep(threading.local):
-    """What this thread has signed up for, and the lock on which it will sleep."""
-
-    signed_up: "tuple[Wakers, threading.Lock] | None" = None
+class _Local(threading.local):
+    sleeper: Sleeper | None = None
+    """What this thread has signed up for."""
 
 
 class ThreadPortal(Portal):
@@ -69,7 +52,7 @@ class ThreadPortal(Portal):
         self._blocking = blocking
         self.guest = Guest()
         self._process = os.getpid()
-        self._sleep, self._alarms = _Sleep(), _Alarms()
+        self._local, self._alarms = _Local(), Alarms()
         self._callbacks = trio.CapacityLimiter(math.inf)
         self._started: Future[trio.lowlevel.TrioToken] = Future()
         # A daemon, so that a runtime opened for the life of the program does not hold up its exit.
@@ -133,17 +116,14 @@ class ThreadPortal(Portal):
     async def wait(self, wakers: Wakers, seconds: float = math.inf) -> None:
         # The first call only signs up. The caller looks again before the second, which sleeps, so
         # nothing that happens in between is missed.
-        signed_up = self._sleep.signed_up
-        if signed_up and signed_up[0] is wakers:
+        sleeper = self._local.sleeper
+        if sleeper and sleeper.wakers is wakers:
             self._check_caller()
-            self._sleep.signed_up = None
-            if not signed_up[1].acquire(True, -1 if seconds == math.inf else seconds):
-                self._sleep.signed_up = signed_up
+            self._local.sleeper = None
+            if not sleeper.sleep(seconds):
+                self._local.sleeper = sleeper
         else:
-            asleep = threading.Lock()  # A `threading.Event` would cost more.
-            asleep.acquire()
-            self._sleep.signed_up = wakers, asleep
-            wakers.append(partial(self._alarms.due.append, asleep.release))
+            self._local.sleeper = Sleeper(wakers, self._alarms)
 
     async def check_cancelled(self) -> None:
         pass

@@ -480,6 +480,32 @@ def test_many_threads_share_one_conversation_and_a_tool_may_call_back():
     assert "greenroom" not in [thread.name for thread in threading.enumerate()]
 
 
+def test_a_thread_that_is_busy_with_an_event_keeps_no_other_reader_waiting():
+    readers = 24
+    in_step, turns = threading.Barrier(readers + 1, timeout=30), threading.Semaphore(0)
+
+    def pause() -> str:
+        assert turns.acquire(timeout=30)
+        return "done"
+
+    def read(run):
+        for event in run:
+            if event.type == "tool-result":
+                in_step.wait()
+        return run.text()
+
+    model = Scripted(*[Call("pause")] * 5, "The end.")
+    with greenroom.sync.open_runtime([model]) as ai, ThreadPoolExecutor(2 * readers) as pool:
+        run = ai.conversation(tools=[pause]).send("Go")
+        texts = [pool.submit(read, run) for _ in range(readers)]
+        texts += [pool.submit(lambda: list(run.updates(0.001))[-1]) for _ in range(readers)]
+        for _ in range(5):
+            time.sleep(0.02)
+            turns.release()
+            in_step.wait()
+        assert {text.result(30) for text in texts} == {"The end."}
+
+
 def test_a_runtime_for_the_wrong_kind_of_program_is_refused_with_the_way_out():
     async def enter(interface):
         async with interface.open_runtime():
