@@ -8,17 +8,18 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import outcome
 import trio
-from attrs import Factory, define
 
 from greenroom.providers.errors import StoreError
 from greenroom.providers.log import log
 
 Q = TypeVar("Q")
 A = TypeVar("A")
+Prepare: TypeAlias = Callable[[Any], tuple[object, int]]
+"""Gives a question in the form that is answered, and its size in bytes. May raise `StoreError`."""
 
 _MOST_JOBS = 500
 _MOST_BYTES = 4_000_000
@@ -63,13 +64,27 @@ class Worker:
             del call  # It may hold a long message.
 
 
-@define(eq=False)
-class _Job(Generic[Q, A]):
-    question: Q
-    size: int
-    answer: A | None = None
-    failure: str | None = None
-    done: trio.Event = Factory(trio.Event)
+class _Job:
+    """A question, and the task that sleeps until it is answered."""
+
+    __slots__ = ("_task", "question")
+
+    def __init__(self, question: object) -> None:
+        self.question = question
+        self._task: trio.lowlevel.Task | None = trio.lowlevel.current_task()
+
+    def end(self, result: outcome.Outcome[Any]) -> None:
+        if self._task:
+            trio.lowlevel.reschedule(self._task, result)
+            self._task = None
+
+    def abandon(self, _: object) -> trio.lowlevel.Abort:
+        self._task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
+def as_it_is(question: object) -> tuple[object, int]:
+    return question, 0
 
 
 class Batcher(Generic[Q, A]):
@@ -78,34 +93,30 @@ class Batcher(Generic[Q, A]):
     So a lone caller waits for nobody, and the busier the process, the less each call costs.
     """
 
-    def __init__(self, answer: Callable[[list[Q]], Awaitable[Sequence[A]]]) -> None:
-        self._answer = answer
-        self._waiting: deque[_Job[Q, A]] = deque()
+    def __init__(
+        self, answer: Callable[[list[Any]], Awaitable[Sequence[A]]], prepare: Prepare
+    ) -> None:
+        self._answer, self._prepare = answer, prepare
+        self._waiting: deque[_Job] = deque()
         self._idle: trio.Event | None = None
 
-    async def ask(self, question: Q, size: int = 0) -> A:
-        job: _Job[Q, A] = _Job(question, size)
+    @trio.lowlevel.enable_ki_protection
+    async def ask(self, question: Q) -> A:
+        job = _Job(question)
         self._waiting.append(job)
         if self._idle is None:
             self._idle = trio.Event()
             # Outside every nursery, since a runtime that is being cancelled still has to write.
             trio.lowlevel.spawn_system_task(self._drain, self._idle)
-        await job.done.wait()
-        if job.failure is not None:
-            raise StoreError(job.failure)
-        return job.answer  # type: ignore[return-value]
+        answer: A = await trio.lowlevel.wait_task_rescheduled(job.abandon)
+        return answer
 
     async def idle(self) -> None:
         if self._idle is not None:
             await self._idle.wait()
 
     async def _drain(self, idle: trio.Event) -> None:
-        while self._waiting:
-            jobs: list[_Job[Q, A]] = []
-            size = 0
-            while self._waiting and len(jobs) < _MOST_JOBS and size < _MOST_BYTES:
-                jobs.append(self._waiting.popleft())
-                size += jobs[-1].size
+        while jobs := self._take():
             try:
                 await self._run(jobs)
             except Outage as outage:
@@ -115,7 +126,22 @@ class Batcher(Generic[Q, A]):
         self._idle = None
         idle.set()
 
-    async def _run(self, jobs: list[_Job[Q, A]]) -> None:
+    def _take(self) -> list[_Job]:
+        """The next batch. Prepared in a row, its questions find the processor's caches warm."""
+        jobs: list[_Job] = []
+        total = 0
+        while self._waiting and len(jobs) < _MOST_JOBS and total < _MOST_BYTES:
+            job = self._waiting.popleft()
+            try:
+                job.question, size = self._prepare(job.question)
+            except StoreError as error:
+                _fail([job], str(error))
+            else:
+                jobs.append(job)
+                total += size
+        return jobs
+
+    async def _run(self, jobs: list[_Job]) -> None:
         try:
             answers = await self._answer([job.question for job in jobs])
         except Outage:
@@ -131,12 +157,9 @@ class Batcher(Generic[Q, A]):
             _fail(jobs, f"The store failed with a {type(error).__name__}: see the log.")
         else:
             for job, answer in zip(jobs, answers, strict=True):
-                job.answer = answer
-                job.done.set()
+                job.end(outcome.Value(answer))
 
 
-def _fail(jobs: Sequence[_Job[Q, A]], failure: str) -> None:
+def _fail(jobs: Sequence[_Job], failure: str) -> None:
     for job in jobs:
-        if not job.done.is_set():
-            job.failure = failure
-            job.done.set()
+        job.end(outcome.Error(StoreError(failure)))

@@ -19,7 +19,7 @@ from greenroom.providers.log import log
 from greenroom.providers.messages import Message
 
 from . import rows
-from .batch import Batcher, Outage, Worker
+from .batch import Batcher, Outage, Prepare, Worker, as_it_is
 from .migration import migrate
 from .presence import Presence
 from .rows import Write, key
@@ -107,7 +107,7 @@ class SQLConnection(Connection):
         self._surveyed = False
         self._reading_a_file = trio.Lock()
         self._batchers: list[Batcher[Any, Any]] = []
-        self._commits = self._batcher(partial(self._writing.call, self._commit_all))
+        self._commits = self._batcher(partial(self._writing.call, self._commit_all), _as_rows)
         self._scrubs = self._batcher(self._scrub_all)
         self._roll_calls = self._batcher(self._find_dead)
         self.ledger = SQLLedger(dialect, self.node, self._read, self._survey, self._write)
@@ -160,18 +160,14 @@ class SQLConnection(Connection):
                 await call(link.end_migration, time.monotonic() + _A_DAY)
 
     async def commit(self, change: Change) -> bool:
-        try:
-            write = rows.write_for(change)
-        except Exception as error:
-            raise StoreError(f"The change cannot be stored: {type(error).__name__}.") from None
-        applied: bool = await self._commits.ask(write, write.size)
+        applied: bool = await self._commits.ask(change)
         return applied
 
     def _commit_all(self, writes: list[Write]) -> list[bool]:
         """A batch is applied whole or not at all. So drop the changes that lost, and go again."""
         deadline, left = self._deadline(), dict(enumerate(writes))
         while left and not self._writer.write(deadline, list(left.values())):
-            expected = rows.encode([row for write in left.values() for row in write.expected])
+            expected = rows.encode([row for write in left.values() for row in write["expected"]])
             losers = self._writer.read(deadline, self._dialect.losers(), expected)
             places = list(left)
             for n in rows.decode(losers or "[]"):
@@ -301,8 +297,10 @@ class SQLConnection(Connection):
     def _deadline(self) -> float:
         return time.monotonic() + self._timeout
 
-    def _batcher(self, answer: Callable[[list[Any]], Awaitable[list[Any]]]) -> Batcher[Any, Any]:
-        self._batchers.append(Batcher(answer))
+    def _batcher(
+        self, answer: Callable[[list[Any]], Awaitable[list[Any]]], prepare: Prepare = as_it_is
+    ) -> Batcher[Any, Any]:
+        self._batchers.append(Batcher(answer, prepare))
         return self._batchers[-1]
 
     def _lookup(
@@ -329,6 +327,14 @@ class SQLConnection(Connection):
     async def _read(self, sql: str, *parameters: object, shape: JSON = JSON) -> JSON:
         text = await self._reading.call(self._reader.read, self._deadline(), sql, *parameters)
         return text and rows.decode(text, shape)
+
+
+def _as_rows(change: Change) -> tuple[Write, int]:
+    try:
+        write = rows.write_for(change)
+    except Exception as error:
+        raise StoreError(f"The change cannot be stored: {type(error).__name__}.") from None
+    return write, write.size
 
 
 async def _values(found: list[JSON], kind: type[T]) -> list[T]:

@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import msgspec
-from attrs import Factory, define, evolve, fields
+from attrs import evolve
 
 from greenroom.actors.ledger import Charge
 from greenroom.actors.records import Record, Task
@@ -86,61 +86,71 @@ def value(data: JSON, kind: type[T]) -> T:
         raise StoreError(f"{error} Restore it from a backup.") from None
 
 
-@define
-class Write:
-    """The sets of rows that `Dialect.steps` reads. A document is a row's last cell, as bytes."""
-
-    expected: Rows = Factory(list)
-    created: Rows = Factory(list)
-    updated: Rows = Factory(list)
-    used: Rows = Factory(list)
-    attached: Rows = Factory(list)
-    erased: Rows = Factory(list)
-    cleared: Rows = Factory(list)
-    removed: Rows = Factory(list)
-    dropped: Rows = Factory(list)
-    done: Rows = Factory(list)
-    revised: Rows = Factory(list)
-    appended: Rows = Factory(list)
-    queued: Rows = Factory(list)
-    receipted: Rows = Factory(list)
-    owed: Rows = Factory(list)
-    noted: Rows = Factory(list)
-    quoted: Rows = Factory(list)
+SetName: TypeAlias = Literal[
+    "expected",
+    "created",
+    "updated",
+    "used",
+    "attached",
+    "erased",
+    "cleared",
+    "removed",
+    "dropped",
+    "done",
+    "revised",
+    "appended",
+    "queued",
+    "receipted",
+    "owed",
+    "noted",
+    "quoted",
     # Those of `sql_ledger.steps`. A write with `ceilings` changes no conversation.
-    charged: Rows = Factory(list)
-    named: Rows = Factory(list)
-    unlinked: Rows = Factory(list)
-    opened: Rows = Factory(list)
-    released: Rows = Factory(list)
-    ceilings: Rows = Factory(list)
-    reserved: Rows = Factory(list)
-    shared: Rows = Factory(list)
+    "charged",
+    "named",
+    "unlinked",
+    "opened",
+    "released",
+    "ceilings",
+    "reserved",
+    "shared",
+]
+SETS: tuple[SetName, ...] = get_args(SetName)
+
+
+class Write(dict[SetName, Rows]):
+    """The sets of rows that `Dialect.steps` reads. A document is a row's last cell, as bytes.
+
+    It has only the few sets that it fills, each of which the garbage collector has to walk.
+    """
+
+    __slots__ = ()
+
+    def add(self, name: SetName, *cells: object) -> None:
+        self.setdefault(name, []).append(cells)
 
     @property
     def size(self) -> int:
-        large = self.created + self.updated + self.appended + self.queued + self.attached
-        return sum([len(row[-1]) for row in large + self.revised + self.owed])
+        last = [row[-1] for rows in self.values() for row in rows]
+        return sum([len(cell) for cell in last if type(cell) is bytes])
 
     def charge(self, charges: Sequence[Charge]) -> None:
         for charge in charges:
             payer, usage = charge.payer, charge.usage
             user, account = digest_of(payer.user_id), digest_of(payer.account)
-            self.charged.append(
-                (
-                    *(charge.id, charge.at, user, account, digest_of(payer.conversation_id)),
-                    *(key(charge.provider), charge.model and key(charge.model)),
-                    *(int(charge.provisional), usage.input_tokens, usage.output_tokens),
-                    *(usage.cached_tokens, usage.reasoning_tokens, usage.cache_write_tokens),
-                    *(usage.requests, int(usage.estimated)),
-                    None if usage.cost is None else nanodollars(usage.cost),
-                    charge.turns,
-                )
+            self.add(
+                "charged",
+                *(charge.id, charge.at, user, account, digest_of(payer.conversation_id)),
+                *(key(charge.provider), charge.model and key(charge.model)),
+                *(int(charge.provisional), usage.input_tokens, usage.output_tokens),
+                *(usage.cached_tokens, usage.reasoning_tokens, usage.cache_write_tokens),
+                *(usage.requests, int(usage.estimated)),
+                None if usage.cost is None else nanodollars(usage.cost),
+                charge.turns,
             )
             if user:
-                self.named.append((f"u{user}", charge.id, document(payer.user_id)))
+                self.add("named", f"u{user}", charge.id, document(payer.user_id))
             if account:
-                self.named.append((f"a{account}", charge.id, document(payer.account)))
+                self.add("named", f"a{account}", charge.id, document(payer.account))
 
     def attach(self, message: Message) -> tuple[Message, str | None]:
         """Store a message's files apart. Returns what is left of it, and its `files` column."""
@@ -148,54 +158,55 @@ class Write:
         if not files:
             return message, None
         digests = list(dict.fromkeys([file.reference.digest for file in files]))
-        self.used += [(digest,) for digest in digests]
-        self.attached += {f.reference.digest: document(f.url) for f in files if f.url}.items()
+        for digest in digests:
+            self.add("used", digest)
+        for digest, url in {file.reference.digest: file.url for file in files if file.url}.items():
+            self.add("attached", digest, document(url))
         return by_reference(message), encode(digests)
-
-
-SETS = [field.name for field in fields(Write)]
 
 
 def write_for(change: Change) -> Write:
     name, record = key(change.conversation_id), change.record
-    write = Write([(name, change.expected or "")])
+    write = Write()
+    write.add("expected", name, change.expected or "")
     write.charge(change.charges)
     if record is None:
         if change.expected is not None:
-            write.erased = write.cleared = [(name,)]
+            write.add("erased", name)
+            write.add("cleared", name)
         return write
-    (write.created if change.expected is None else write.updated).append((name, *_record(record)))
+    write.add("created" if change.expected is None else "updated", name, *_record(record))
     if change.clear:
-        write.cleared.append((name,))
+        write.add("cleared", name)
     for message_id in change.remove:
-        write.removed.append((name, key(message_id)))
+        write.add("removed", name, key(message_id))
     for turn_id in change.inbox_drop:
-        write.dropped.append((name, key(turn_id)))
+        write.add("dropped", name, key(turn_id))
     for task_key in change.task_drop:
-        write.done.append((name, digest_of(task_key)))
+        write.add("done", name, digest_of(task_key))
     for message in {message.id: message for message in change.update}.values():
         data = serial.dump(by_reference(message))
-        write.revised.append((name, key(message.id), kind_of(message), document(data)))
+        write.add("revised", name, key(message.id), kind_of(message), document(data))
     for position, message in enumerate(change.append, record.next_position - len(change.append)):
         kept, files = write.attach(message)
         data = serial.dump(kept)
         place = name, kind_of(message), position, key(message.id)
-        write.appended.append((*place, digest_of(message.user_id), files, document(data)))
+        write.add("appended", *place, digest_of(message.user_id), files, document(data))
     for entry in change.inbox_add:
         kept, files = write.attach(entry.message)
         data = serial.dump(evolve(entry, message=kept) if files else entry)
         speaker = digest_of(entry.message.user_id)
-        write.queued.append((name, key(entry.turn_id), speaker, files, document(data)))
+        write.add("queued", name, key(entry.turn_id), speaker, files, document(data))
     for turn_id, receipt in {receipt.turn_id: receipt for receipt in change.receipts}.items():
-        write.receipted.append((name, key(turn_id), document(serial.dump(receipt))))
+        write.add("receipted", name, key(turn_id), document(serial.dump(receipt)))
     for task in {task.key: task for task in change.task_put}.values():
-        write.owed.append((name, *_task(task)))
+        write.add("owed", name, *_task(task))
     for turn in change.notable:
         data = serial.dump(turn)
         if errors := data.pop("errors", None):
-            write.quoted.append((name, turn.id, document(errors)))
+            write.add("quoted", name, turn.id, document(errors))
         whose = digest_of(turn.user_id), digest_of(turn.account)
-        write.noted.append((name, turn.id, *whose, turn.concern, turn.milliseconds, document(data)))
+        write.add("noted", name, turn.id, *whose, turn.concern, turn.milliseconds, document(data))
     return write
 
 
@@ -239,10 +250,10 @@ def _once_each(charged: Rows) -> Rows:
 
 def arguments(writes: Sequence[Write], cell_for: Callable[[bytes], JSON]) -> list[str]:
     """The routine's arguments for a batch, with `cell_for` each document in its place."""
-    sets: dict[str, Rows] = {name: [] for name in SETS}
+    sets: defaultdict[SetName, Rows] = defaultdict(list)
     for write in writes:
-        for name, rows in sets.items():
-            rows += getattr(write, name)
+        for name, rows in write.items():
+            sets[name] += rows
     # Keys are sorted, so that writers lock in one order.
     sets["created"].sort()
     if used := sets["used"]:
@@ -253,4 +264,4 @@ def arguments(writes: Sequence[Write], cell_for: Callable[[bytes], JSON]) -> lis
     for rows in sets.values():
         if rows and type(rows[0][-1]) is bytes:
             rows[:] = [(*row[:-1], cell_for(row[-1])) for row in rows]
-    return [encode(rows) if rows else "[]" for rows in sets.values()]
+    return [encode(sets[name]) if name in sets else "[]" for name in SETS]

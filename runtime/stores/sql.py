@@ -111,7 +111,7 @@ class Dialect(ABC):
     def steps(self, argument: str) -> list[tuple[str, str]]:
         """What the routine does once no record has moved: statements, each with the set it reads.
 
-        The sets are the fields of `rows.Write`. `argument` goes before their names.
+        The sets are those of a `rows.Write`. `argument` goes before their names.
         """
         t = self.prefix
 

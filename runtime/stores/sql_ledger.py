@@ -134,7 +134,7 @@ def steps(sql: Dialect, argument: str) -> list[tuple[str, str]]:
 
 
 def overdrawn(sql: Dialect, array: str) -> str:
-    """A query for those of the rows of `Write.ceilings` whose pot is full, or is not there."""
+    """A query for those of the rows of the set `ceilings` whose pot is full, or is not there."""
     below = " AND ".join(f"x.{name} + ({_reserved(sql, name)}) < r.{name}" for name in AMOUNTS)
     return f"""SELECT n FROM {sql.rows(array, f"{_POT} {_AMOUNTS}")} WHERE {array} <> '[]'
         AND (SELECT {below} FROM {sql.prefix}totals x WHERE {_SAME_POT}) IS NOT TRUE"""
@@ -222,7 +222,7 @@ class SQLLedger(Ledger):
         }
 
     async def unlink(self, user_id: str) -> None:
-        await self._write(Write(unlinked=[(rows.digest_of(user_id),)]))
+        await self._write(Write({"unlinked": [(rows.digest_of(user_id),)]}))
 
     async def standings(self, pots: Sequence[Pot]) -> Sequence[Standing]:
         keys = [_pot(pot) for pot in pots]
@@ -231,7 +231,7 @@ class SQLLedger(Ledger):
             if all(found):
                 return [Standing(Amounts(*each[:3]), Amounts(*each[3:])) for each in found]
             missing = [key for key, each in zip(keys, found, strict=True) if not each]
-            await self._write(Write(opened=missing))
+            await self._write(Write({"opened": missing}))
         raise StoreError("A budget's total keeps being dropped: check the machines' clocks.")
 
     async def reserve(
@@ -243,7 +243,7 @@ class SQLLedger(Ledger):
             for subject in each.subjects
         ]
         bounds = [(*_pot(pot), *ceiling) for pot, ceiling in ceilings.items()]
-        return await self._try(Write(reserved=reserved, ceilings=bounds))
+        return await self._try(Write({"reserved": reserved, "ceilings": bounds}))
 
     async def holders(self) -> Collection[str]:
         sql = self._sql
@@ -251,7 +251,7 @@ class SQLLedger(Ledger):
         return set(await self._read(sql.array(sql.quoted("node"), nodes)))
 
     async def release(self, nodes: Collection[str]) -> None:
-        await self._write(Write(released=[(node,) for node in nodes]))
+        await self._write(Write({"released": [(node,) for node in nodes]}))
 
     async def shares(self, limits: Sequence[str]) -> Sequence[tuple[int, JSON]]:
         sql = self._sql
@@ -262,7 +262,7 @@ class SQLLedger(Ledger):
 
     async def put_shares(self, shares: Mapping[str, tuple[int, JSON]]) -> None:
         shared = [(name, version, rows.document(data)) for name, (version, data) in shares.items()]
-        await self._write(Write(shared=shared))
+        await self._write(Write({"shared": shared}))
 
 
 def _usage(*sums: Any) -> Usage:

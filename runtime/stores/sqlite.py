@@ -260,7 +260,7 @@ class _Link(Link):
             self._keep_log_short()
         applied = self._patiently(deadline, call)
         # Erasing writes zeroes, as many as the files that go with it.
-        erased = any(write.cleared or write.removed for write in writes)
+        erased = any("cleared" in write or "removed" in write for write in writes)
         if not self._moving and (large or (erased and self._log_size() > 2 * _LOG_BYTES)):
             self._mover = threading.Thread(target=self._move_log, name="greenroom-log", daemon=True)
             self._mover.start()
