@@ -7,9 +7,10 @@ Times are milliseconds since the epoch.
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
+import msgspec
 from attrs import field, frozen
 
-from greenroom.providers.data import EMPTY, JSON, frozen_data
+from greenroom.providers.data import EMPTY, JSON, FrozenDict, frozen_data
 from greenroom.providers.dispatch.marks import SpanKind
 from greenroom.providers.messages import NO_USAGE, Message, TurnStatus, Usage
 from greenroom.providers.untracked import untracked
@@ -173,6 +174,27 @@ class Ending:
     """Its message, if it is one of Greenroom's. Any other may hold a secret."""
 
 
+class Metadata(FrozenDict):
+    """A conversation's metadata. It passes from record to record, and keeps its encoded form."""
+
+    __slots__ = ("_encoded",)
+    _encoded: bytes
+
+    def encoded(self) -> bytes:
+        if not hasattr(self, "_encoded"):
+            self._encoded = msgspec.json.encode(self)
+        return self._encoded
+
+
+def as_metadata(data: Mapping[str, JSON]) -> Metadata:
+    if type(data) is Metadata:
+        return data
+    return Metadata(frozen_data(data)) if data else NO_METADATA
+
+
+NO_METADATA = Metadata()
+
+
 @untracked
 @frozen(kw_only=True)
 class Record:
@@ -186,7 +208,7 @@ class Record:
     account: str | None = None
     assistant: str | None = None
     local_only: bool = False
-    metadata: Mapping[str, JSON] = field(default=EMPTY, repr=False, converter=frozen_data)
+    metadata: Mapping[str, JSON] = field(default=NO_METADATA, repr=False, converter=as_metadata)
     next_position: int = 0
     """Where the next message goes. Erased messages leave gaps."""
     queue: tuple[QueuedTurn, ...] = ()

@@ -10,7 +10,7 @@ import msgspec
 from attrs import evolve
 
 from greenroom.actors.ledger import Charge
-from greenroom.actors.records import Record, Task
+from greenroom.actors.records import Record, Task, as_metadata
 from greenroom.actors.store import Change
 from greenroom.providers import serial
 from greenroom.providers.attachments import by_reference, files_in
@@ -212,8 +212,10 @@ def write_for(change: Change) -> Write:
 
 def _record(record: Record) -> tuple[object, ...]:
     data = serial.dump(record)
-    if "metadata" in data:  # Last, where it does not shift when the rest changes in length.
-        data["metadata"] = data.pop("metadata")
+    data.pop("metadata", None)
+    text = document(data)
+    if record.metadata:  # Last, where it does not shift when the rest changes in length.
+        text = b'%b,"metadata":%b}' % (text[:-1], as_metadata(record.metadata).encoded())
     return (
         record.version,
         digest_of(record.user_id),
@@ -222,7 +224,7 @@ def _record(record: Record) -> tuple[object, ...]:
         record.used_at,
         int(bool(record.queue)),
         int(record.waiting),
-        document(data),
+        text,
     )
 
 
