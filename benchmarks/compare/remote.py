@@ -9,7 +9,7 @@ import json
 import sys
 import time
 from contextlib import asynccontextmanager, suppress
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 import httptools
 import msgspec
@@ -197,7 +197,7 @@ class _BotCall(asyncio.Protocol):
         self.body += body
 
     def on_message_complete(self):
-        method, fields = self.path.decode().rpartition("/")[2], dict(parse_qsl(self.body.decode()))
+        method, fields = self.path.decode().rpartition("/")[2], json.loads(self.body or "{}")
         self.path = self.body = b""
         self.task = asyncio.create_task(self.reply(method, fields))
 

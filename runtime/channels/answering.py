@@ -14,6 +14,7 @@ import math
 import mimetypes
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import cast
 
 import trio
 from attrs import Factory, asdict, define
@@ -28,7 +29,7 @@ from greenroom.actors.store import Query
 from greenroom.providers.data import JSON
 from greenroom.providers.errors import AbortError
 from greenroom.providers.log import log as logger
-from greenroom.providers.messages import FilePart, Message
+from greenroom.providers.messages import FilePart, Message, Role
 
 from ..approvals import pending_inputs
 from ..supervisor import Supervisor
@@ -135,18 +136,28 @@ class Answer:
                 logger.warning("turn failed", **self._ids, error=words.for_the_log(error))
         await self._keep_questions()
         text = self._text()[self._saved.start :]
-        state: State = await self._supervisor.call(
-            self._delivery.conversation_id, commands.GetState(self._options)
-        )
-        own = [m for m in state.messages if m.metadata.get("turn_id") == self._log.turn_id]
-        files = _files([m for m in own if m.role == "event"] + ([answer] if answer else []))
-        asked = any(message.role == "user" for message in own)
-        if asked and not (note or text.strip() or files or self._acted):
+        state = await self._state_after(answer)
+        files = _files(self._own(state, "event") + ([answer] if answer else []))
+        if not (note or text.strip() or files or self._acted) and self._own(state, "user"):
             note = words.NO_ANSWER
         await self._show(text, note, last=not (files or state.pending_inputs))
         await self._upload(files)
         for call in await self._for_approvers(state):
             await self._ask(call, keep=False)
+
+    async def _state_after(self, answer: Message | None) -> State:
+        """The store need not be asked if the actor has seen the turn end."""
+        actor = self._supervisor.actor(self._delivery.conversation_id)
+        state = actor.state(self._options)
+        if answer and state and state.messages[-1:] == (answer,):
+            return state
+        return cast(State, await actor.call(commands.GetState(self._options)))
+
+    def _own(self, state: State, role: Role) -> list[Message]:
+        turn_id = self._log.turn_id
+        return [
+            m for m in state.messages if m.role == role and m.metadata.get("turn_id") == turn_id
+        ]
 
     # Text
 

@@ -1,7 +1,6 @@
 """Telegram, on aiogram, by long polling."""
 
 import asyncio
-import json
 import re
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from aiogram.client.telegram import PRODUCTION, TelegramAPIServer
 from aiogram.methods import TelegramMethod
 from aiogram.methods.base import Response
 from aiogram.utils.token import TokenValidationError, validate_token
+from aiohttp import JsonPayload
 from pydantic import Field
 from telegramify_markdown import MessageEntity, convert
 
@@ -48,7 +48,7 @@ _MOST_SAVED = 1000
 """How many such updates may be put by. Past that, the bot has more than it can take."""
 _MOST_ENTITIES = 100
 """Telegram ignores any more in one message."""
-_NO_PREVIEW = json.dumps({"is_disabled": True})
+_NO_PREVIEW = {"is_disabled": True}
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _LINK = rf"\bhttps?://(?:{_LABEL}\.){{1,8}}[a-z]{{2,24}}/[\w./@%-]*"
 """An `@` in a link pings nobody, but only if the link is so well formed that Telegram sees one."""
@@ -77,6 +77,15 @@ class _Call(TelegramMethod[Any]):
     @property
     def __api_method__(self) -> str:  # type: ignore[override]
         return self.method
+
+
+class _Session(AiohttpSession):
+    def build_form_data(self, bot: Bot, method: TelegramMethod[Any]) -> Any:
+        """Only a file needs a form, which takes several times as long to encode as JSON does."""
+        fields = {name: value for name, value in (method.model_extra or {}).items() if value}
+        if type(method) is _Call and types.BufferedInputFile not in map(type, fields.values()):
+            return JsonPayload(fields)
+        return super().build_form_data(bot, method)
 
 
 class Telegram(Channel):
@@ -108,7 +117,7 @@ class Telegram(Channel):
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
         # With a limit on connections, slow chats could take them all.
-        async with Bot(self._token, session=AiohttpSession(api=self._api, limit=0)) as self._bot:
+        async with Bot(self._token, session=_Session(api=self._api, limit=0)) as self._bot:
             try:
                 self._me = await self._bot.get_me()
             except exceptions.TelegramNotFound:
@@ -315,7 +324,7 @@ def _content(post: Post) -> dict[str, Any]:
     entities = post.formatting or []
     return {
         "text": _without_mentions(post.text, [e for e in entities if e["type"] in ("code", "pre")]),
-        "entities": json.dumps(entities),
+        "entities": entities,
         "link_preview_options": _NO_PREVIEW,
         "reply_markup": {"inline_keyboard": [row]} if row else None,
     }

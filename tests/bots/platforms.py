@@ -158,6 +158,9 @@ class Telegram(Platform):
 
     async def handle(self, request):
         method, form = request.path.rpartition("/")[2], await request.post()
+        if request.content_type == "application/json":  # Telegram reads it as it does a form.
+            given = (await request.json()).items()
+            form = {name: each if type(each) is str else json.dumps(each) for name, each in given}
         if "bot1:made-up/" not in request.path:
             return self.error(401, "Unauthorized")
         if request.path.startswith("/file/"):
