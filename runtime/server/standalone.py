@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import anyio
 import uvicorn
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -63,7 +64,9 @@ def run(
         async with open_runtime(**runtime, close_on_unload=False) as ai:
             app = chat_app(ai, authenticate=_bearer_of(token), origins=origins, **options)
             config.app = _for_hosts(app, hosts)
-            config.load()  # Its imports come before `announce`, which may freeze them.
+            # These two import more, which must come before `announce` freezes the imports.
+            config.load()
+            await anyio.sleep(0)
             address = f"[{host}]" if ":" in host else host
             link = f"http://{address}:{listener.getsockname()[1]}/"
             announce(f"Serving at {link}" + ("" if _given_token() else f"#token={token}"))

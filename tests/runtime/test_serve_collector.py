@@ -46,7 +46,8 @@ async def probed(folder, more=""):
 
 async def test_the_imports_are_frozen_and_only_a_growing_heap_is_collected_whole(tmp_path):
     found = await probed(tmp_path)
-    assert not [name for name in found["unfrozen"] if name.startswith(("greenroom", "uvicorn"))]
+    packages = {name.partition(".")[0] for name in found["unfrozen"]}
+    assert not packages & {"anyio", "greenroom", "starlette", "uvicorn"}
     assert found["steady"] == 0
     assert found["growing"] > 0
 
