@@ -31,10 +31,11 @@ _KNOWN_ADDRESS_WAIT = 1.0
 _LONGEST_HEAD = 262_144
 
 _Origin: TypeAlias = tuple[str, bytes]
+_Release: TypeAlias = Callable[[_Origin, TCPConnection, bool], object]
 
 
 class Sink(Protocol):
-    def feed(self, chunk: bytes) -> float:
+    def feed(self, chunk: bytes, last: bool) -> float:
         """Take more of a body. Returns the seconds that the next read may wait."""
 
 
@@ -42,18 +43,22 @@ class ResponseStream(httpx.AsyncByteStream):
     """One response as it arrives. Closing it calls `release`, saying if the connection is clean."""
 
     def __init__(
-        self, connection: TCPConnection, poller: Poller, release: Callable[[bool], object]
+        self, connection: TCPConnection, poller: Poller, release: _Release, origin: _Origin
     ) -> None:
         self.status = 0
-        self.headers: list[tuple[bytes, bytes]] = []
+        self.headers: tuple[tuple[bytes, bytes], ...] = ()
+        self.encoded = False
+        """Whether the body is compressed."""
         self.received = 0
         self._connection = connection
         self._poller = poller
-        self._release: Callable[[bool], object] | None = release
+        self._release: _Release | None = release
+        self._origin = origin
         self._all_sent = self._complete = self._reusable = False
         self._ends_at_close = True
         self._sink: Sink | None = None
         self._pace = 0.0
+        self._head: list[tuple[bytes, bytes]] = []
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
@@ -64,15 +69,15 @@ class ResponseStream(httpx.AsyncByteStream):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
-            self.headers.append((name, value))
-            if name.lower() in (b"content-length", b"transfer-encoding"):
+            self._head.append((name, value))
+            if (name := name.lower()) in (b"content-length", b"transfer-encoding"):
                 self._ends_at_close = False
+            self.encoded |= name == b"content-encoding"
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
-            self.status = status
-        else:
-            self.headers.clear()
+            self.status, self.headers = status, tuple(self._head)
+        self._head.clear()
 
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)
@@ -91,6 +96,9 @@ class ResponseStream(httpx.AsyncByteStream):
         # One that says 200 this early may still be reading, but has no answer to give yet.
         ended = self._complete or self._connection.ended
         return self.status >= 300 or ended or self.received > _LONGEST_HEAD
+
+    def for_httpx(self) -> httpx.Response:
+        return httpx.Response(self.status, headers=self.headers, stream=self)
 
     async def stream_to(self, sink: Sink) -> None:
         """Hand the body to `sink`, a read at a time. It costs far less than iterating."""
@@ -114,7 +122,8 @@ class ResponseStream(httpx.AsyncByteStream):
         release, self._release = self._release, None
         if release:
             del self._parser  # It refers back to this object.
-            release(self._all_sent and self._reusable and not self._connection.ended)
+            clean = self._all_sent and self._reusable and not self._connection.ended
+            release(self._origin, self._connection, clean)
 
     async def aclose(self) -> None:
         self.close()
@@ -141,7 +150,7 @@ class ResponseStream(httpx.AsyncByteStream):
         if pieces := self._pieces:
             data = b"".join(pieces)
             pieces.clear()
-            self._pace = self._sink.feed(data)
+            self._pace = self._sink.feed(data, self._complete)
         return None if self._complete or self._connection.ended else self._pace
 
     def _read_head(self) -> bool:
@@ -178,6 +187,10 @@ class Transport(httpx.AsyncBaseTransport):
         self._closed = False
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return (await self.send(request)).for_httpx()
+
+    async def send(self, request: httpx.Request) -> ResponseStream:
+        """Returns once the status and the headers are in. The caller must close the response."""
         url = request.url
         origin = (url.scheme, url.netloc)
         if origin not in self._proxy_of:
@@ -194,15 +207,11 @@ class Transport(httpx.AsyncBaseTransport):
             kept = self._take(origin)
             while True:
                 connection = kept or await self._connect_when_possible(request, proxy)
-                response = ResponseStream(
-                    connection, self._poller, partial(self._release, origin, connection)
-                )
+                response = ResponseStream(connection, self._poller, self._release, origin)
                 self._in_use += 1
                 try:
                     await response.request(message)
-                    return httpx.Response(
-                        response.status, headers=response.headers, stream=response
-                    )
+                    return response
                 except BaseException as error:
                     response.close()
                     # The server may have closed a kept connection while the request was on its way.
@@ -294,7 +303,7 @@ class Transport(httpx.AsyncBaseTransport):
     async def _tunnel(self, connection: TCPConnection, url: httpx.URL, proxy: httpx.URL) -> None:
         target = url.netloc if url.port else url.netloc + b":443"
         message = _head(b"CONNECT", target, [(b"host", target), *_proxy_headers(proxy)])
-        response = ResponseStream(connection, self._poller, lambda _: None)
+        response = ResponseStream(connection, self._poller, lambda *_: None, ("https", target))
         await response.request(message)
         if not 200 <= response.status < 300:
             phrase = httpx.codes.get_reason_phrase(response.status)

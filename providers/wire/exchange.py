@@ -9,10 +9,11 @@ import httpx
 import trio
 
 from ..errors import GreenroomError, ProviderError
+from ..http.poller import BRISK
 from ..http.transport import ResponseStream
 from .decoder import Decoder
 
-Send: TypeAlias = Callable[[httpx.Request], Awaitable[httpx.Response]]
+Send: TypeAlias = Callable[[httpx.Request], Awaitable[ResponseStream | httpx.Response]]
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 _LINGER = 2
@@ -64,8 +65,8 @@ class Exchange:
         self._since_event = self._since_content = 0
         self._streaming: bool | None = None
         self._failed = self._begun = False
-        self._eager = stall_timeout < 1
-        """Whether to read at once whatever the readers want, lest waiting look like a stall."""
+        self._most_wait = stall_timeout / 10
+        """Seconds that a read may wait, whatever the readers allow, lest that look like a stall."""
         self._kept = bytearray()
         """All of a body that is not a stream."""
         self._clock = trio.lowlevel.current_clock()
@@ -102,18 +103,21 @@ class Exchange:
         assert self._unsent is not None
         (send, request), self._unsent = self._unsent, None
         response = await send(request)
-        self._status, self._headers = response.status_code, tuple(response.headers.raw)
-        if not response.is_success:
+        if isinstance(response, ResponseStream):
+            self._status, self._headers = response.status, response.headers
+        else:
+            self._status, self._headers = response.status_code, tuple(response.headers.raw)
+        if not 200 <= self._status < 300:
             self._failed, self._streaming = True, False
             self._scope.relative_deadline = _LINGER
-        body = response.stream
-        plain = "content-encoding" not in response.headers
-        return body if plain and isinstance(body, ResponseStream) else response
+        if isinstance(response, ResponseStream) and response.encoded:
+            return response.for_httpx()
+        return response
 
-    def feed(self, chunk: bytes) -> float:
+    def feed(self, chunk: bytes, last: bool = False) -> float:
         """Returns the seconds that more may wait. The first words never do, nor the very end."""
         if (arrived := len(chunk)) > _FLOOD:
-            self._eager = True
+            self._most_wait = BRISK if self._most_wait > BRISK else 0
         if not self._streaming and not (chunk := self._start_of_stream(chunk)):
             return 0
         decoder = self._decoder
@@ -127,14 +131,15 @@ class Exchange:
         else:
             self._check_growth(arrived, progress)
         if decoder.done:
-            if not was_done:
+            if not (was_done or last):
                 self._scope.relative_deadline = _LINGER
             return 0
         if progress:
             self._begun = True
             if self._clock.current_time() >= self._renew_at:
                 self._renew()
-        return 0 if self._eager or not decoder.size else decoder.step.pace
+        pace = decoder.step.pace if decoder.size else 0
+        return pace if pace < self._most_wait else self._most_wait
 
     def _start_of_stream(self, chunk: bytes) -> bytes:
         """Keep `chunk`, and return all that was kept once that turns out to be a stream."""

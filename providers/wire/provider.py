@@ -258,7 +258,8 @@ class WireProvider(Provider, Generic[Encoded]):
         return self._address, digest, function
 
     def open_session(self, setup: Setup) -> AbstractAsyncContextManager[Session]:
-        return nullcontext(ThroughStep(self, _Session(self)))
+        overridden = getattr(self.step, "__func__", None) is not WireProvider.step
+        return nullcontext(ThroughStep(self, _Session(self)) if overridden else _Session(self))
 
     async def step(self, step: Step) -> None:
         """Send one request, and write its reply into `step`. Every step comes through here.
@@ -314,7 +315,7 @@ class WireProvider(Provider, Generic[Encoded]):
             watch=setup.shared.watch,
             on_unused=close,
         )
-        return (await setup.shared.get(key, opener)).handle_async_request
+        return (await setup.shared.get(key, opener)).send
 
     def _request(self, step: Step, messages: list[Encoded]) -> tuple[httpx.Request, Decoder]:
         body, decoder = self.begin(step, messages)

@@ -4,12 +4,14 @@ Events stay bytes, since JSON parsers read those directly and only CR and LF may
 """
 
 from codecs import BOM_UTF8
+from itertools import repeat
 from typing import Protocol, TypeAlias
 
 Event: TypeAlias = tuple[bytes, bytes]
 """An event's name, empty if it has none, and its data."""
 
 _LF = ord("\n")
+_UNNAMED = repeat(b"")
 
 
 class Framing(Protocol):
@@ -44,7 +46,7 @@ class EventReader:
             datas = chunk[6:-2].split(b"\n\ndata: ")
             if chunk.count(b"\n") == 2 * len(datas) and b"\r" not in chunk:
                 self._first, self._tidy = False, True
-                return [(b"", data) for data in datas]
+                return list(zip(_UNNAMED, datas, strict=False))
         for line in chunk.splitlines() if self._tidy and chunk[-1] == _LF else self._lines(chunk):
             if not line:
                 if data is not None:

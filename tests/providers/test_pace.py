@@ -5,10 +5,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
+import trio.testing
 
 import greenroom
+from greenroom import Run
 from greenroom.providers import OpenAIChat
-from tests.model_server import ModelServer, says
+from tests.model_server import CUT, ModelServer, says
 
 WORDS = ["a", "b", "c", "d", "e"]
 
@@ -23,6 +25,15 @@ class Gate(threading.Event):
         return super().wait(timeout)
 
 
+async def so_far(convo):
+    return "".join(m.text for m in (await convo.state()).messages if m.role == "assistant")
+
+
+async def jump(clock, seconds):
+    clock.jump(seconds)
+    await trio.testing.wait_all_tasks_blocked()
+
+
 @asynccontextmanager
 async def word_by_word(words=WORDS, **options):
     """Gives a conversation, and a function that has the model send its next word."""
@@ -30,17 +41,14 @@ async def word_by_word(words=WORDS, **options):
     reply = says(*[piece for pair in zip(gates, words, strict=False) for piece in pair], gates[-1])
 
     async def say(*, arrives):
-        before = await so_far()
+        before = await so_far(convo)
         gates.pop(0).set()
         await trio.to_thread.run_sync(gates[0].reached.wait)
         for _ in range(10_000 if arrives else 30):
             await trio.to_thread.run_sync(threading.Event().wait, 0.001)
-            if await so_far() != before:
+            if await so_far(convo) != before:
                 break
-        assert (await so_far() != before) == arrives
-
-    async def so_far():
-        return "".join(m.text for m in (await convo.state()).messages if m.role == "assistant")
+        assert (await so_far(convo) != before) == arrives
 
     with ModelServer(reply) as server:
         provider = OpenAIChat("m", base_url=server.url)
@@ -62,8 +70,7 @@ async def drain(iterator):
 @pytest.mark.parametrize(
     ("read", "pace"),
     [
-        (lambda run: run.text(), 0.1),
-        (lambda run: drain(run.updates(every=1)), 0.1),
+        (lambda run: drain(run.updates(every=0.5)), 0.1),
         (lambda run: drain(run.batches(every=0.05)), 0.04),
     ],
 )
@@ -76,6 +83,45 @@ async def test_words_wait_for_a_patient_reader_but_not_the_first_ones(mock_clock
         mock_clock.jump(pace + 0.001)
         await say(arrives=True)
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("read", [Run.text, lambda run: drain(run.updates(every=1))])
+async def test_a_model_that_goes_quiet_is_read_within_100_ms(mock_clock, read):
+    async with word_by_word() as (_, convo, say), trio.open_nursery() as nursery:
+        nursery.start_soon(read, convo.send("Hi"))
+        await say(arrives=True)
+        await say(arrives=False)
+        await say(arrives=False)
+        await jump(mock_clock, 0.051)
+        assert await so_far(convo) == "a"
+        await jump(mock_clock, 0.051)
+        assert await so_far(convo) == "abc"
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_model_that_keeps_talking_is_read_twice_a_second(mock_clock):
+    async with word_by_word(["a"] * 22) as (_, convo, say):
+        convo.send("Hi")
+        await say(arrives=True)
+        await say(arrives=False)
+        read = []
+        for _ in range(20):
+            await say(arrives=False)
+            await jump(mock_clock, 0.051)
+            read.append(len(await so_far(convo)))
+        assert read == [1] * 8 + [11] * 10 + [21] * 2
+
+
+async def test_a_hang_up_right_after_words_ends_a_slow_readers_step(mock_clock):
+    gate = Gate()
+    with ModelServer(says("a", gate, "b", CUT), says("whole")) as server:
+        async with greenroom.open_runtime([OpenAIChat("m", base_url=server.url)]) as ai:
+            run = ai.conversation("c").send("Hi")
+            assert await anext(run.updates(every=1)) == "a"
+            gate.set()
+            mock_clock.rate = 1
+            with trio.fail_after(30):  # Long before `stall_timeout`.
+                assert await run.text() == "whole"
 
 
 @pytest.mark.parametrize("reader", ["for", "batches", "on", "conversation", "runtime", "states"])
@@ -102,16 +148,16 @@ async def test_a_delivery_sets_the_pace_of_the_turn_that_it_repeats(mock_clock, 
     bot = greenroom.Assistant("a", deliver=deliver)
     async with word_by_word(assistants=[bot]) as (_, convo, say):
         convo.send("Hi")
-        for arrives in (True, True, wants_each):
+        for arrives in (True, wants_each):
             await say(arrives=arrives)
         mock_clock.rate = 1
 
 
 async def test_a_flood_is_not_held_to_the_pace(mock_clock):
-    async with word_by_word(["a", "b", "c", "d" * 40_000, "e", "f"]) as (_, convo, say):
+    async with word_by_word(["a", "b" * 40_000, "c" * 40_000, "d", "e"]) as (_, convo, say):
         convo.send("Hi")
-        for arrives in (True, True, False, False):
-            await say(arrives=arrives)
-        mock_clock.jump(0.101)
         await say(arrives=True)
-        await say(arrives=True)
+        await say(arrives=False)
+        await jump(mock_clock, 0.051)
+        for _ in "cde":
+            await say(arrives=True)
