@@ -120,7 +120,11 @@ class Job:
         """Count as a turn that waits. Raises `OverloadError` if too many do."""
         places.expect(self.log)
         self._places = places
-        self.log.on_end += (partial(places.forget, self.log),)
+        self.log.on_end += (self._withdraw,)
+
+    def _withdraw(self) -> None:
+        if self._places:
+            self._places.forget(self.log)
 
     async def take_slot(self, places: Places) -> None:
         """Count as a running turn, waiting until there is room for one."""
@@ -166,8 +170,7 @@ class Job:
             status, set_aside = "parked", None  # It is carried on when the store is back.
         self.status, self.error, self.set_aside = status, error, set_aside
         self.scope.cancel()
-        if self._places:
-            self._places.forget(self.log)
+        self._withdraw()
         if status == "complete" or status == "timed-out":
             self.progress.note_end(timed_out=status == "timed-out")
         wake(self.before_end)

@@ -15,6 +15,7 @@ from attrs import frozen
 from greenroom.providers.data import JSON
 from greenroom.providers.messages import NO_USAGE, Usage, now
 from greenroom.providers.prices import nanodollars
+from greenroom.providers.untracked import untracked
 
 Scope: TypeAlias = Literal["user", "account", "conversation", "all"]
 Subject: TypeAlias = tuple[Scope, str]
@@ -41,6 +42,7 @@ class Amounts(NamedTuple):
         return Amounts(*[mine + sign * theirs for mine, theirs in zip(self, other, strict=True)])
 
 
+@untracked
 @frozen
 class Payer:
     """Whom a request is charged to."""
@@ -62,6 +64,7 @@ class Payer:
 NOBODY = Payer()
 
 
+@untracked
 @frozen
 class Charge:
     """One request. With no `usage.requests`, it says that no request was made under its id."""

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 from attrs import define
 
-from .commands import Command
+from .commands import Advance, Command
 from .job import Job
 from .portal import TRIO, Wakers, wake
 
@@ -94,6 +94,10 @@ class Mailbox:
         if mail.error:
             raise mail.error
         return mail.result
+
+    async def advance(self) -> None:
+        """Have the actor write whatever is due."""
+        await self.call(Advance())
 
     def wake(self) -> None:
         self.woken = True

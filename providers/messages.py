@@ -251,5 +251,21 @@ class Message:
         return [tuple(parts) for _, parts in groupby(self.parts, lambda part: part.step)]
 
 
-packed = packer(Message, "metadata")
-"""An equal message that is cheaper to keep for long."""
+_SMALL = 4096
+_pack_metadata = packer(Message, "metadata")
+_pack_args = packer(ToolCallPart, "args", _SMALL)
+_pack_result = packer(ToolCallPart, "result", _SMALL)
+_pack_data = packer(Opaque, "data", _SMALL)
+
+
+def packed(message: Message) -> Message:
+    """An equal message that is cheaper to keep for long."""
+    if ToolCallPart in map(type, message.parts):
+        message = evolve(message, parts=map(_packed_part, message.parts))
+    return _pack_metadata(message)
+
+
+def _packed_part(part: Part) -> Part:
+    if type(part) is not ToolCallPart:
+        return part
+    return _pack_args(_pack_result(evolve(part, opaque=part.opaque and _pack_data(part.opaque))))

@@ -5,6 +5,7 @@ a cycle, and the histories of a thousand conversations would be most of those. A
 Python class counts as one, but a msgspec struct need not, and then neither does a tuple of them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -77,10 +78,11 @@ def _declared(field: "attrs.Attribute[Any]") -> Any:
     return field.name, field.type, default
 
 
-def packer(cls: type[T], name: str) -> Callable[[T], T]:
+def packer(cls: type[T], name: str, most: float = math.inf) -> Callable[[T], T]:
     """A function that copies an `untracked` value, and has the copy keep that field as JSON text.
 
-    Frozen dicts are always walked. The copy reads as the original does, at the cost of decoding.
+    Frozen dicts and lists are always walked. The copy reads as the original does, at the cost of
+    decoding, and so what is larger than `most` bytes stays as it is.
     """
     slot = getattr(cls, name)
 
@@ -90,10 +92,12 @@ def packer(cls: type[T], name: str) -> Callable[[T], T]:
 
     def pack(value: T) -> T:
         held = slot.__get__(value)
-        if type(held) is msgspec.Raw or not held:
+        if not (held and isinstance(held, dict | list)):
+            return value
+        if len(text := msgspec.json.encode(held)) > most:
             return value
         copy = cast(Any, value).__copy__()
-        slot.__set__(copy, msgspec.Raw(msgspec.json.encode(held)))
+        slot.__set__(copy, msgspec.Raw(text))
         return cast(T, copy)
 
     setattr(cls, name, property(read))

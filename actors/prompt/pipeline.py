@@ -194,7 +194,10 @@ class Pipeline:
         model.most = self._pressed.pop(by, model.most * _GROWTH)
 
     def _known(self, info: ProviderInfo) -> _Model | None:
-        return next((model for known, model in self._memory.models if known == info), None)
+        for known, model in self._memory.models:
+            if known == info:
+                return model
+        return None
 
     def news(self, fitted: Fitted) -> str | None:
         """What the model does not get to see, unless that has been said already."""

@@ -133,12 +133,8 @@ def _inlining(message: Message, format_context: FormatContext) -> Message | None
                 pass
             case _ if not isinstance(part, DataPart):
                 kept.append(part)
-    # Providers refuse reasoning that led to nothing.
-    fruitful = {part.step for part in kept if type(part) is not ReasoningPart}
-    # A sealed reply that its turn went on from is a pause, which the provider needs back.
-    going_on = message.metadata.get("status", "") is None
-    last = parts[-1].step + 1 if going_on and parts else max(fruitful, default=0)
-    kept = [part for part in kept if part.step in fruitful or (part.opaque and part.step < last)]
+    if ReasoningPart in map(type, kept):
+        kept = _without_idle_reasoning(message, kept)
 
     if preface and kept and isinstance(first := kept[0], TextPart):
         kept[0] = evolve(first, text="\n\n".join([*preface, first.text]))
@@ -149,6 +145,15 @@ def _inlining(message: Message, format_context: FormatContext) -> Message | None
     if plain and tuple(kept) == parts:
         return message
     return evolve(message, parts=kept, context=None, name=None)
+
+
+def _without_idle_reasoning(message: Message, kept: list[Part]) -> list[Part]:
+    """Providers refuse reasoning that led to nothing."""
+    fruitful = {part.step for part in kept if type(part) is not ReasoningPart}
+    # A sealed reply that its turn went on from is a pause, which the provider needs back.
+    going_on = message.metadata.get("status", "") is None
+    last = message.parts[-1].step + 1 if going_on else max(fruitful, default=0)
+    return [part for part in kept if part.step in fruitful or (part.opaque and part.step < last)]
 
 
 def _as_edited(call: ToolCallPart) -> ToolCallPart:

@@ -143,8 +143,8 @@ class Answer:
     """By the steps that are over."""
     step_usage: Usage = NO_USAGE
     """By the last of them."""
-    steps: list[StepUsage] = Factory(list)
-    _steps_data: list[JSON] = Factory(list)
+    steps: tuple[StepUsage, ...] = ()
+    _steps_data: tuple[JSON, ...] = ()
     finish_reason: str = "stop"
     outcome: JSON = None
     object: Any = None
@@ -186,7 +186,7 @@ class Answer:
         self._step = calls[-1].step if calls else -1
         self._parts = [p for p in draft.parts if p.step <= self._step or isinstance(p, DataPart)]
         self._kept, self._step = len(self._parts), max(self._step, 0)
-        self.spent, self.steps = usage_of(draft), steps_of(draft)
+        self.spent, self.steps = usage_of(draft), tuple(steps_of(draft))
         self.started_at = draft.metadata.get("started_at", self.started_at)
         self.provider, self.standby = provider_of(draft), "standby" in draft.metadata
         retell(self.log, evolve(draft, parts=self._parts))
@@ -244,12 +244,12 @@ class Answer:
         self.step_usage = self.tab.charge(usage)
         self.spent += self.step_usage
         assert self.provider is not None
-        self.steps.append(StepUsage(self.provider, self.step_usage))
+        self.steps += (StepUsage(self.provider, self.step_usage),)
         self._prompt_tokens = None
 
     def count(self, steps: Sequence[StepUsage]) -> None:
         """Add the requests that were made for this turn elsewhere, and charged there."""
-        self.steps += steps
+        self.steps += tuple(steps)
         self.spent = sum((step.usage for step in steps), self.spent)
 
     def _advance(self) -> None:
@@ -454,5 +454,5 @@ class Answer:
         steps = self.steps
         if not steps or (steps[0].usage is self.spent and steps[0].provider is self.provider):
             return EMPTY
-        self._steps_data += map(step_data, steps[len(self._steps_data) :])
+        self._steps_data += tuple(map(step_data, steps[len(self._steps_data) :]))
         return {"steps": FrozenList(self._steps_data)}

@@ -139,7 +139,8 @@ class EventLog:
     def add(self, event: Event) -> None:
         self.events.append(event)
         self.seq = event.seq + 1
-        wake(self.readers)
+        if self.readers:
+            wake(self.readers)
         if type(event) is Discard:
             wake(self.waiters)
         if self.listeners or self.subscribers.events.of or self.subscribers.states.of:

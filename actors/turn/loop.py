@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
 
 import trio
 from attrs import evolve
@@ -94,7 +93,7 @@ class Turn:
         )
         self._stepped: OpenSession | None = None
         """The session of this turn's last step."""
-        self._corrections: list[Message] = []
+        self._corrections: tuple[Message, ...] = ()
         """Rejected answers and the reasons, which the model sees and the history does not."""
         self._rejected = self._overdrawn = self._pauses = self._calls_shown = 0
         self._submitted: ToolCallPart | None = None
@@ -313,8 +312,7 @@ class Turn:
                 if news := pipeline.news(fitted):
                     answer.status(news)
                 await self._job.take_slot(self._services.places)
-                new_reply = partial(self._new_reply, attempt, child, fitted)
-                reply = await self._requests.send(attempt, child, tokens, new_reply)
+                reply = await self._requests.send(attempt, child, tokens, self._new_reply)
             except ProviderError as error:
                 too_long = error is attempt.failure and error.overflow
                 if not (too_long and pipeline.shrink(fitted, to)):
@@ -358,7 +356,8 @@ class Turn:
         await child.opened()
         return child
 
-    def _new_reply(self, attempt: Attempt, child: OpenSession, fitted: Fitted) -> Reply:
+    def _new_reply(self, child: OpenSession) -> Reply:
+        attempt, fitted = self._asked
         options, messages = self._job.options, fitted.messages
         if child is self._stepped:
             unseen = messages[-1:] if self._answer.parts() or self._corrections else []
@@ -383,7 +382,7 @@ class Turn:
         calls = answer.announce()
         if not calls:
             return False
-        self._corrections = []
+        self._corrections = ()
         await self._calls.run(calls)
         self._overdrawn += self._calls.over_budget
         if not self._calls.end_if_steered() and self._overdrawn > _STEPS_PAST_THE_BUDGET:
@@ -413,7 +412,7 @@ class Turn:
             self._count_rejection(error, text)
             answer.discard()
             said = [Message("assistant", text)] if text.strip() else []
-            self._corrections += [*said, Message("user", f"{error}\nAnswer again.")]
+            self._corrections += (*said, Message("user", f"{error}\nAnswer again."))
             return False
         return True
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from ..commands import Advance
 from ..config.services import Services
 from ..ledger import Payer, charge_id
 from ..mailbox import Mailbox
@@ -19,5 +18,5 @@ def open_tab(services: Services, stored: Stored, turn: QueuedTurn, mailbox: Mail
         return meter.loose_tab(payer(services.lineage.root))
     if services.store is not meter.store:
         return meter.loose_tab(payer(), counts_turn=True)
-    next_id, commit = turn.next_charge or charge_id(), partial(mailbox.call, Advance())
-    return Tab(meter, payer(stored.conversation_id), next_id, not turn.charged, commit)
+    next_id = turn.next_charge or charge_id()
+    return Tab(meter, payer(stored.conversation_id), next_id, not turn.charged, mailbox.advance)

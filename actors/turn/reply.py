@@ -100,9 +100,9 @@ class Reply:
     def pace(self) -> float:
         return self._answer.log.pace
 
-    async def receive(self, session: Session) -> None:
+    def receive(self, session: Session) -> Awaitable[None]:
         """Have `session` write this reply."""
-        await session.step(self)
+        return session.step(self)
 
     def _in_order(self, write: Callable[[], None]) -> None:
         """Add something other than text to the answer, after the text that came before it."""

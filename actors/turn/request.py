@@ -59,7 +59,11 @@ class Requests:
         )
 
     async def send(
-        self, attempt: Attempt, child: OpenSession, tokens: int, new_reply: Callable[[], Reply]
+        self,
+        attempt: Attempt,
+        child: OpenSession,
+        tokens: int,
+        new_reply: Callable[[OpenSession], Reply],
     ) -> Reply:
         """Send a prompt of about so many `tokens` in that session, once the provider has room."""
         answer = self.answer
@@ -69,7 +73,7 @@ class Requests:
             with await attempt.admitted(tokens):
                 session = await child.opened()
                 await trio.lowlevel.checkpoint_if_cancelled()
-                reply = new_reply()
+                reply = new_reply(child)
                 answer.begin_step(tokens)
                 try:
                     with self.services.tracing.tracer.step(answer, child.provider, reply):

@@ -167,7 +167,7 @@ class Sessions:
     ) -> OpenSession:
         """A session that fits, which may still be opening. `history` is what came before."""
         stored, handle = self._committer.stored, options.handle
-        specs = tuple(tool.spec for tool in tools)
+        specs = tuple([tool.spec for tool in tools])
         schema = options.output.json_schema if options.output else None
         # Many servers hold the whole reply to a schema, which rules out tool calls.
         if schema and (tools or not provider.capabilities.structured):
@@ -186,7 +186,7 @@ class Sessions:
             shared=self._services.shared,
             status=self._report,
             end=partial(self._end, self._opened + 1),
-            wanted=lambda: self.wanted,
+            wanted=self._is_wanted,
         )
         present = self.current
         if (
@@ -243,6 +243,9 @@ class Sessions:
     def _end(self, number: int) -> None:
         if number == self._opened:
             self.close()
+
+    def _is_wanted(self) -> bool:
+        return self.wanted
 
     def _report(self, message: str, done: int | None = None, total: int | None = None) -> None:
         if self.status:

@@ -19,7 +19,7 @@ from ..runs.answer import Answer, Prose
 from ..runs.log import EventLog
 from .reply import Reply
 from .request import Requests
-from .session import Sessions
+from .session import OpenSession, Sessions
 
 _LONGEST_PAUSE = 15.0
 
@@ -77,7 +77,7 @@ class SideRequest:
                 requests.sessions.wanted = True
                 await child.opened()
 
-            def new_reply() -> Reply:
+            def new_reply(child: OpenSession) -> Reply:
                 if heard is None:
                     return Reply(answer, None, attempt, child.setup, messages, messages)
                 return _Trial(heard, answer, attempt, child.setup, messages)

@@ -8,6 +8,7 @@ from attrs import frozen
 from ..contract import Provider
 from ..errors import ArgumentError, NoProviderError
 from ..prices import Price
+from ..untracked import untracked
 from .limiter import SHORT_WAIT, Limiters, status_of
 
 
@@ -22,6 +23,7 @@ class Route:
     local_only: bool = False
 
 
+@untracked
 @frozen(kw_only=True)
 class Needs:
     """What a turn asks of its provider."""
