@@ -2,8 +2,9 @@
 
     uv run python -m benchmarks.commands [CASE ...] [--scale 1]
 
-Each case is a process of its own, with bytecode cached and SQLite as its store. The figures are as
-in `benchmarks.features`, but include the command's start. The server's do not.
+Each case is a process of its own, with bytecode cached and SQLite as its store. It prints a
+Markdown table of milliseconds, and of those divided by the cost at half the size. The figures
+include the command's start, but not the server's.
 """
 
 import argparse
@@ -23,26 +24,27 @@ import httpx
 import pexpect
 
 from benchmarks import model_server
-from benchmarks.features import history, image, trickle
+from benchmarks.features.samples import history, image, trickle
+from benchmarks.features.tables import begin, milliseconds, row
 from benchmarks.obedient_server import answer, order, running
 
 GREENROOM = [sys.executable, "-m", "greenroom.cli"]
 _THEN_LEAVE = "; import os; os._exit(0)"  # The interpreter's clean-up is no part of an import.
 STARTS = {
-    "its dependencies": [
+    "Python, importing Greenroom's dependencies": [
         "-c",
         "import attrs, cattrs, httptools, httpx, msgspec, structlog, trio" + _THEN_LEAVE,
     ],
-    "all of greenroom": ["-c", "from greenroom import *" + _THEN_LEAVE],
-    "greenroom --help": [*GREENROOM[1:], "--help"],
+    "The same with every name in `greenroom`": ["-c", "from greenroom import *" + _THEN_LEAVE],
+    "`greenroom --help`": [*GREENROOM[1:], "--help"],
 }
 CASES = {}
 _names = (f"c{number}" for number in itertools.count())
 
 
-def case(size):
+def case(title, size):
     def register(function):
-        CASES[function.__name__] = function, size
+        CASES[function.__name__] = function, title, size
         return function
 
     return register
@@ -77,12 +79,12 @@ def imported(turns, prefix=""):
     return name
 
 
-@case(50_000)
+@case("`chat`, {:,} deltas to a pipe", 20_000)
 def chat_deltas_piped(model, size):
     return cost(*GREENROOM, "chat", *model, trickle(size), says=answer(size))
 
 
-@case(50_000)
+@case("`chat`, {:,} deltas to a terminal", 20_000)
 def chat_deltas_on_a_terminal(model, size):
     before = children_cpu()
     command = [*GREENROOM[1:], "chat", *model, trickle(size)]
@@ -91,23 +93,23 @@ def chat_deltas_on_a_terminal(model, size):
     return children_cpu() - before
 
 
-@case(2000)
+@case("`run`, {:,} turns", 2000)
 def run_turns(model, size):
     lines = [json.dumps({"conversation": f"c{n // 10}", "text": order()}) for n in range(size)]
     return cost(*GREENROOM, "run", *model, saved("\n".join(lines).encode()), says=answer())
 
 
-@case(10_000)
+@case("`import` of {:,} turns", 10_000)
 def import_transcript(model, size):
     return cost(*GREENROOM, "import", export_of(size), "-c", next(_names))
 
 
-@case(10_000)
+@case("`export` of {:,} turns", 10_000)
 def export_transcript(model, size):
     return cost(*GREENROOM, "export", imported(size), says=answer(40))
 
 
-@case(10_000)
+@case("`show` of {:,} turns", 10_000)
 def show_transcript(model, size):
     return cost(*GREENROOM, "show", imported(size), says="word")
 
@@ -154,7 +156,7 @@ def said(response):
     return "".join(chunk["delta"] for chunk in chunks if chunk["type"] == "text-delta")
 
 
-@case(400)
+@case("`serve`, {:,} turns", 400)
 def serve_turns(model, size):
     chat = next(_names)
     with serving(model) as (client, spent):
@@ -163,7 +165,7 @@ def serve_turns(model, size):
         return spent()
 
 
-@case(50_000)
+@case("`serve`, {:,} deltas and a reconnection", 20_000)
 def serve_deltas(model, size):
     chat = next(_names)
     with serving(model) as (client, spent):
@@ -172,7 +174,7 @@ def serve_deltas(model, size):
         return spent()
 
 
-@case(200)
+@case("`serve`, {:,} streams at once, each a tool call and 100 paced deltas", 200)
 def serve_paced_streams(model, size):
     """All at once, each a tool call and then 100 deltas at 50 a second."""
     model_server.raise_file_limit()
@@ -188,14 +190,14 @@ def serve_paced_streams(model, size):
         return spent()
 
 
-@case(400)
+@case("`serve`, {:,} steps in one turn", 400)
 def serve_steps(model, size):
     with serving(model) as (client, spent):
         assert post(client, next(_names), order(tool="look_up", steps=size)) == answer()
         return spent()
 
 
-@case(20_000_000)
+@case("`serve`, an image of {:,} bytes", 20_000_000)
 def serve_image_bytes(model, size):
     url = f"data:image/png;base64,{base64.b64encode(image(size)).decode()}"
     file = {"type": "file", "mediaType": "image/png", "url": url}
@@ -204,11 +206,15 @@ def serve_image_bytes(model, size):
         return spent()
 
 
-@case(10_000)
+@case("`serve`, every page of a history of {:,} turns", 10_000)
 def serve_transcript(model, size):
     chat = imported(size, "web:operator:")
     with serving(model) as (client, spent):
-        assert len(client.get(f"/api/chat/{chat}").json()["messages"]) == 2 * size
+        pages = [client.get(f"/api/chat/{chat}").json()]
+        while pages[-1]["more"]:
+            before = {"before": pages[-1]["messages"][0]["id"]}
+            pages.append(client.get(f"/api/chat/{chat}", params=before).json())
+        assert sum(len(page["messages"]) for page in pages) == 2 * size
         assert post(client, chat, order()) == answer()
         return spent()
 
@@ -227,17 +233,18 @@ def main():
         os.environ.setdefault("PYTHONPYCACHEPREFIX", f"{folder}/bytecode")
         os.environ["GREENROOM_STORE"] = f"sqlite:///{folder}/chats.db"
         model = ["--model", "main", "--base-url", url]
+        begin("The command line and the server", ["CPU", "Growth"])
         if "start".startswith(wanted):
             starts = [[sys.executable, *arguments] for arguments in STARTS.values()]
             rounds = [[cost(*start) for start in starts] for _ in range(1 + options.repeats)]
             for name, *costs in zip(STARTS, *rounds, strict=True):
-                print(f"{name:36} {1000 * min(costs):6.0f} ms", flush=True)
-        for name, (function, size) in CASES.items():
+                row(name, milliseconds(min(costs)), "")
+        for name, (function, title, size) in CASES.items():
             if name.startswith(wanted):
                 size = max(2, round(size * options.scale))
                 function(model, 20)  # Caches the bytecode.
                 half, full = (max(function(model, n), 0.01) for n in (size // 2, size))
-                print(f"{name:26}{size:10,} {1000 * full:6.0f} ms ({full / half:.1f})", flush=True)
+                row(title.format(size), milliseconds(full), f"{full / half:.1f}")
 
 
 if __name__ == "__main__":

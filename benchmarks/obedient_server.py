@@ -1,7 +1,8 @@
 """A model server on loopback, in a process of its own, that does what the user's message orders.
 
-An order is the message's last line, made by `order`. The server speaks all three wire protocols
-with the events of the tests' stand-ins, but checks nothing of a request, so large ones are cheap.
+An order is the message's last line, made by `order`. The server speaks the wire protocols with
+the events of the tests' stand-ins, but checks nothing of a request, so large ones are cheap. It
+speaks Gemini's and Bedrock's only in isolation, since their stand-ins import the clouds' libraries.
 """
 
 import asyncio
@@ -13,12 +14,17 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
+from tests.isolation import is_isolated
+
 _ORDER = re.compile(rb"ORDER ([\w=.,-]*);")
-_RESULT = re.compile(rb'"role":"tool"|"type":"tool_result"|"type":"function_call_output"')
-_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_RESULT = re.compile(
+    rb'"(?:role":"tool|type":"(?:tool_result|function_call_output)|functionResponse|toolResult)"'
+)
+_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ntransfer-encoding: chunked\r\n\r\n"
+_AWS_STREAM = b"application/vnd.amazon.eventstream"
 _ERROR = b"HTTP/1.1 %d No\r\ncontent-length: 2\r\n\r\n{}"
 _WORD = "word "
 MUG = {"name": "mug", "price": 4.5, "tags": ["blue"]}
@@ -51,7 +57,8 @@ def running(certificate=None):
 
 def _events(kind, reply):
     body = {"model": "m", "messages": [], "stream_options": {"include_usage": True}}
-    events = strict.sse(kind().events(reply, body, strict.KEY))
+    frames = getattr(kind, "frames", strict.sse)
+    events = frames(kind().events(reply, body, strict.KEY))
     return [b"%x\r\n%b\r\n" % (len(event), event) for event in [*events, b""]]
 
 
@@ -81,7 +88,7 @@ async def _reply(writer, kind, body):
     else:
         events = _saying(kind, int(wishes.get("deltas", 20)), int(wishes.get("sentence", 0)))
     events = events[: len(events) // 2] if fault else events
-    writer.write(_HEAD)
+    writer.write(_HEAD % (_AWS_STREAM if hasattr(kind, "frames") else b"text/event-stream"))
     for event in events if "pace" in wishes else [b"".join(events)]:
         writer.write(event)
         await writer.drain()
@@ -92,8 +99,17 @@ async def _reply(writer, kind, body):
     return fault != "cut"
 
 
-async def _talk(reader, writer):
+def _kinds():
     kinds = {kind.path.encode(): kind for kind in strict.STAND_INS}
+    if is_isolated():
+        from tests.clouds import stand_ins
+
+        kinds[b"/v1/models/main:streamGenerateContent?alt=sse"] = stand_ins.GenerateContent
+        kinds[b"/v1/model/main/converse-stream"] = stand_ins.Converse
+    return kinds
+
+
+async def _talk(kinds, reader, writer):
     with suppress(asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
         while head := await reader.readuntil(b"\r\n\r\n"):
             body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
@@ -105,12 +121,12 @@ async def _talk(reader, writer):
 
 
 async def _serve(certificate=None):
-    schemes, urls = {"http": None}, []
+    talk, schemes, urls = partial(_talk, _kinds()), {"http": None}, []
     if certificate:
         schemes["https"] = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         schemes["https"].load_cert_chain(certificate)
     for scheme, tls in schemes.items():
-        server = await asyncio.start_server(_talk, "127.0.0.1", ssl=tls, limit=2**24, backlog=4096)
+        server = await asyncio.start_server(talk, "127.0.0.1", ssl=tls, limit=2**24, backlog=4096)
         urls.append(f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1")
     print(*urls, flush=True)
     await asyncio.to_thread(sys.stdin.read)

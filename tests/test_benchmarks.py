@@ -1,13 +1,15 @@
 """The benchmarks of costs, run small. Each checks its own answers."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks import commands, features, soak
+from benchmarks import commands, soak
+from benchmarks.features import __main__ as features
 from tests import needs
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
@@ -20,9 +22,15 @@ def printed(script, *arguments):
     return done.stdout.splitlines()
 
 
+def tabled(script, *arguments):
+    """The rows of the Markdown tables that it prints, without their heads."""
+    lines = printed(script, *arguments)
+    return [line[2:-2].split(" | ") for line in lines if re.match(r"\| \S", line)]
+
+
 def test_every_feature_is_timed():
-    rows = printed("features", "--scale", "0.001", "--setups", "trio")[1:]
-    assert [row.split()[0] for row in rows] == list(features.CASES)
+    rows = tabled("features", "--scale", "0.001", "--setups", "trio")
+    assert len(rows) == len(features.CASES)
 
 
 def test_an_assistants_prompts_repeat_their_prefix_with_a_briefing_too():
@@ -42,15 +50,19 @@ def test_opening_the_page_is_timed():
     assert json.loads(line).keys() >= {"list_ms", "chat_ms"}
 
 
+@linux_only
 def test_every_setup_is_timed():
-    rows = printed("features", "turns", "image_bytes", "--scale", "0.001")[1:]
-    assert [row.count("(") for row in rows] == [len(features.SETUPS)] * 2
+    needs.program("unshare"), needs.program("ip")
+    rows = tabled("features", "steps", "image_bytes", "--scale", "0.001")
+    timed = [sum("(" in cell for cell in row) for row in rows]
+    assert timed == [len(features.INTERFACES)] * 2 + [len(features.WIRES)] * 2
 
 
 @linux_only
 def test_the_command_and_its_server_are_timed():
-    rows = printed("commands", "start", "chat_deltas_on", "serve_steps", "--scale=0", "--repeats=1")
-    assert len(rows) == len(commands.STARTS) + 2
+    cases = "start", "chat_deltas_on", "serve_steps", "serve_transcript"
+    rows = tabled("commands", *cases, "--scale=0.01", "--repeats=1")
+    assert len(rows) == len(commands.STARTS) + 3
 
 
 @linux_only
