@@ -250,7 +250,9 @@ def _once_each(charged: Rows) -> Rows:
     return sorted(found.values())
 
 
-def arguments(writes: Sequence[Write], cell_for: Callable[[bytes], JSON]) -> list[str]:
+def arguments(
+    writes: Sequence[Write], cell_for: Callable[[bytes], JSON], names: Sequence[SetName] = SETS
+) -> list[str]:
     """The routine's arguments for a batch, with `cell_for` each document in its place."""
     sets: defaultdict[SetName, Rows] = defaultdict(list)
     for write in writes:
@@ -266,4 +268,4 @@ def arguments(writes: Sequence[Write], cell_for: Callable[[bytes], JSON]) -> lis
     for rows in sets.values():
         if rows and type(rows[0][-1]) is bytes:
             rows[:] = [(*row[:-1], cell_for(row[-1])) for row in rows]
-    return [encode(sets[name]) if name in sets else "[]" for name in SETS]
+    return [encode(sets[name]) if name in sets else "[]" for name in names]

@@ -15,7 +15,7 @@ from greenroom.providers.errors import ArgumentError, StoreError
 from . import sql_ledger
 from .batch import Outage
 from .database import Link, SQLConnection, checked_format, checked_timeout
-from .rows import SETS, Write, arguments
+from .rows import SETS, SetName, Write, arguments
 from .schema import DOCUMENTS, FORMAT, HOUR
 from .sql import Dialect
 from .sqlite_lock import FileLock, create, creating
@@ -131,18 +131,41 @@ class _Documents(bytearray):
 
 
 _SQL = _SQLite()
-_ARGUMENTS = [*SETS, "documents"]
-_STEPS = [*_SQL.steps("NEW."), *sql_ledger.steps(_SQL, "NEW.")]
-# SQLite has no stored routines, but a trigger on a view does as well.
-_ROUTINE = f"""
-    CREATE TEMP VIEW batch AS SELECT {", ".join(f"NULL AS {name}" for name in _ARGUMENTS)};
-    CREATE TEMP TRIGGER apply INSTEAD OF INSERT ON batch BEGIN
-        SELECT RAISE(ABORT, 'moved') WHERE EXISTS ({_SQL.moved("NEW.expected")});
-        SELECT RAISE(ABORT, 'full') WHERE EXISTS ({sql_ledger.overdrawn(_SQL, "NEW.ceilings")});
-        {"".join(f"{statement};" for _, statement in _STEPS)}
-    END;
-"""
-_CALL = f"INSERT INTO batch VALUES ({', '.join('?' * len(_ARGUMENTS))})"
+_STEPS = [
+    ("expected", f"SELECT RAISE(ABORT, 'moved') WHERE EXISTS ({_SQL.moved('NEW.expected')})"),
+    (
+        "ceilings",
+        f"SELECT RAISE(ABORT, 'full') WHERE EXISTS ({sql_ledger.overdrawn(_SQL, 'NEW.ceilings')})",
+    ),
+    *_SQL.steps("NEW."),
+    *sql_ledger.steps(_SQL, "NEW."),
+]
+
+
+class _Routine:
+    """The steps for some of the sets. SQLite has no stored routines, but a view's trigger does."""
+
+    def __init__(self, name: str, sets: Sequence[SetName]) -> None:
+        self.sets = sets
+        columns = [*sets, "documents"]
+        self.definition = f"""
+            CREATE TEMP VIEW {name} AS SELECT {", ".join(f"NULL AS {each}" for each in columns)};
+            CREATE TEMP TRIGGER apply_{name} INSTEAD OF INSERT ON {name} BEGIN
+                {"".join(f"{statement};" for read, statement in _STEPS if read in sets)}
+            END;
+        """
+        self.call = f"INSERT INTO {name} VALUES ({', '.join('?' * len(columns))})"
+
+
+_ANY = _Routine("batch", SETS)
+_USUAL = _Routine(
+    "usual_batch",
+    [
+        *("expected", "created", "updated", "dropped", "done", "appended", "queued"),
+        *("receipted", "owed", "charged", "named"),
+    ],
+)
+"""For what turns write, since a step costs time even when its set is empty."""
 
 
 class _Link(Link):
@@ -234,7 +257,7 @@ class _Link(Link):
     def prepare(self, deadline: float) -> None:
         if self.read(deadline, "PRAGMA journal_mode = WAL") != "wal":
             raise StoreError(f"SQLite cannot keep a log beside {self._path}: use a local disk.")
-        self._patiently(deadline, lambda db: db.executescript(_ROUTINE))
+        self._patiently(deadline, lambda db: db.executescript(_ANY.definition + _USUAL.definition))
 
     def read(self, deadline: float, sql: str, *parameters: object) -> str | None:
         found = self._patiently(deadline, lambda db: db.execute(sql, parameters).fetchone())
@@ -242,11 +265,12 @@ class _Link(Link):
 
     def write(self, deadline: float, writes: Sequence[Write]) -> bool:
         documents = _Documents()
-        given = [*arguments(writes, documents.add), documents]
+        routine = _USUAL if set().union(*writes).issubset(_USUAL.sets) else _ANY
+        given = [*arguments(writes, documents.add, routine.sets), documents]
 
         def call(db: sqlite3.Connection) -> bool:
             try:
-                db.execute(_CALL, given)
+                db.execute(routine.call, given)
             except sqlite3.IntegrityError as error:
                 if error.sqlite_errorname == "SQLITE_CONSTRAINT_TRIGGER":
                     return False
