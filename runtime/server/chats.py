@@ -25,7 +25,7 @@ from .chunks import Held
 from .files import Links
 from .pages import Backwards, for_the_user, is_interrupted, read_latest, read_page
 from .posted import files_of, said, trimmed
-from .stream import TurnStream
+from .stream import TurnStream, next_frame
 from .ui import from_ui, to_ui
 from .versions import with_approval
 
@@ -231,7 +231,7 @@ async def _let_in(run: Run) -> None:
     """Raise the error of a turn that is turned away as it starts, for want of room or money."""
     with anyio.move_on_after(_VERDICT):
         # Not `async for event in run`, after which the whole answer is read delta by delta.
-        async for batch in run.batches(every=_VERDICT):
+        async for batch in run.batches(every=next_frame()):
             for event in batch:
                 if event.type == "error" and isinstance(event.error, OverloadError | BudgetError):
                     raise event.error

@@ -28,7 +28,7 @@ _REASONS = {
     "refusal": "content-filter",
     "content-filter": "content-filter",
 }
-DELTAS = (TextDelta, ReasoningDelta)
+_DELTAS = (TextDelta, ReasoningDelta)
 _ENDINGS: Mapping[type, str] = {AbortError: "aborted", TurnTimeoutError: "timed-out"}
 
 
@@ -67,7 +67,7 @@ class Chunker:
         chunks: list[Chunk] = []
         for row in _rows(batch):
             first = row[0]
-            if isinstance(first, DELTAS):
+            if isinstance(first, _DELTAS):
                 self._say(row, chunks)  # type: ignore[arg-type]
             else:
                 chunks += self._chunks(first)
@@ -222,7 +222,7 @@ def _rows(batch: Sequence[Event]) -> Sequence[Sequence[Event]]:
     for event in batch:
         if isinstance(event, events.Discard):
             rows = _without(rows, event)
-        if rows and isinstance(event, DELTAS) and type(rows[-1][0]) is type(event):
+        if rows and isinstance(event, _DELTAS) and type(rows[-1][0]) is type(event):
             rows[-1].append(event)
         else:
             rows.append([event])
@@ -234,7 +234,7 @@ def _without(rows: list[list[Event]], discard: events.Discard) -> list[list[Even
     calls = [place for place, row in enumerate(rows) if isinstance(row[0], events.ToolCall)]
     whole = calls[-1] if calls else 0
     rest = (
-        [event for event in row if not isinstance(event, DELTAS) or event.seq < discard.from_seq]
+        [event for event in row if not isinstance(event, _DELTAS) or event.seq < discard.from_seq]
         for row in rows[whole:]
     )
     return [*rows[:whole], *filter(None, rest)]

@@ -1,5 +1,6 @@
 """A turn as a response of server-sent events."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -14,14 +15,15 @@ from greenroom.actors.runs.run import Run
 from greenroom.providers.errors import AbortError, ArgumentError, GreenroomError
 
 from ..conversation import Conversation
-from .chunks import DELTAS, Chunk, Chunker, Held
+from .chunks import Chunk, Chunker, Held
 from .versions import version_of
 
 _PING = 15  # Seconds. Proxies commonly drop a connection that is silent for 60.
-_FRAME, _FRAME_IN_A_CROWD, _FRAME_IN_A_CRUSH = 0.04, 0.1, 0.25
-"""Seconds that text may wait. Each frame costs a read and a write, whatever it holds."""
-_CROWD, _CRUSH = 200, 400
-"""Open streams, past which the shorter frames would take a good part of a core."""
+_FRAMES = ((200, 0.04), (500, 0.1), (math.inf, 1.0))
+"""Up to so many open streams, the seconds that text may wait.
+
+Each frame costs a read and a write, whatever it holds, so more would take a third of a core.
+"""
 _HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store, no-transform"),
@@ -32,13 +34,18 @@ _open: set["_Writer"] = set()
 """The streams of every app in this process, since they share a core."""
 
 
+def next_frame() -> float:
+    """Seconds that the text of a stream that opens now may wait."""
+    return next(seconds for most, seconds in _FRAMES if len(_open) < most)
+
+
 class TurnStream(Response):
     """Reads the run at the client's pace, so a slow client costs no buffer and holds nobody up."""
 
     def __init__(self, convo: Conversation, run: Run, held: Held, *, operator: bool) -> None:
         super().__init__()
         self._convo, self._run = convo, run
-        self._held, self._operator = held, operator
+        self._held, self._operator, self._frame = held, operator, next_frame()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         version = version_of(Headers(scope=scope))
@@ -62,11 +69,10 @@ class TurnStream(Response):
 
     async def _tell(self, chunker: Chunker, writer: "_Writer") -> Iterable[Chunk]:
         """Write the turn until it ends or waits for a person. Returns the chunks that say so."""
-        frame = _FRAME if len(_open) <= _CROWD else _FRAME_IN_A_CROWD
         while True:
-            run, last = self._run, list[Chunk]()
+            last: list[Chunk] = []
             try:
-                async for batch in run.batches(every=frame):
+                async for batch in self._run.batches(every=self._frame):
                     if type(batch[-1]) is Finish:  # One write will do for this and the ending.
                         last = chunker.feed(batch)
                         break
@@ -77,10 +83,7 @@ class TurnStream(Response):
                         if chunker.paused:
                             return questions
                         await writer.write(_encode(questions))
-                    elif len(_open) > _CRUSH and type(batch[-1]) in DELTAS and not run._log.done:
-                        # No reader can slow the reads that far. The turn's end cuts this short.
-                        await run._park(run._log.waiters, _FRAME_IN_A_CRUSH)
-                result = await run.result()
+                result = await self._run.result()
                 return [*last, *chunker.finish(result.finish_reason, result.message)]
             except Exception as error:  # `before_step` may end a turn with any.
                 interrupted = isinstance(error, AbortError) and error.interrupted

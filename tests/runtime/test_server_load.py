@@ -225,7 +225,7 @@ async def test_a_model_is_read_at_a_screens_pace_and_less_often_in_a_crowd(autoj
 
         async def step(self, step):
             step.text("Every ")
-            await trio.sleep(5)
+            await trio.sleep(10)
             step.text(f"{step.pace} s")
 
     async def ask(number):
@@ -235,34 +235,9 @@ async def test_a_model_is_read_at_a_screens_pace_and_less_often_in_a_crowd(autoj
     async with greenroom.open_runtime([Paced()]) as ai:
         web = in_process(chat_app(ai, authenticate=by_name))
         async with trio.open_nursery() as crowd:
-            for number in range(203):
+            for number in range(503):
                 crowd.start_soon(ask, number)
                 await trio.sleep(0.01)
-        assert told == {"Every 0.04 s": 200, "Every 0.1 s": 3}
+        assert told == {"Every 0.04 s": 200, "Every 0.1 s": 300, "Every 1.0 s": 3}
         await ask("late")
     assert told["Every 0.04 s"] == 201
-
-
-@pytest.mark.parametrize(("streams", "writes"), [(300, 50), (420, 20)])
-async def test_past_400_streams_text_goes_out_four_times_a_second_and_its_end_at_once(
-    autojump_clock, streams, writes
-):
-    class Steady(Provider):
-        id = model = "steady"
-
-        async def step(self, step):
-            for _ in range(50):
-                await trio.sleep(0.1)
-                step.text("word ")
-
-    async def ask(number):
-        began = trio.current_time()
-        response = await web.post("/api/chat", json=says("Hi", chat=f"c{number}"))
-        assert answered(response).split() == ["word"] * 50
-        assert trio.current_time() - began == pytest.approx(5)
-        assert response.text.count('"text-delta"') == pytest.approx(writes, abs=2)
-
-    async with greenroom.open_runtime([Steady()]) as ai, trio.open_nursery() as crowd:
-        web = in_process(chat_app(ai, authenticate=by_name))
-        for number in range(streams):
-            crowd.start_soon(ask, number)
