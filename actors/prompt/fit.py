@@ -33,8 +33,9 @@ class Fitted:
     dropped: int = 0
 
     @property
-    def messages(self) -> list[Message]:
-        return [*self.earlier, *self.own]
+    def messages(self) -> tuple[Message, ...]:
+        """A reply holds them while it lasts, and the collector would walk a list."""
+        return (*self.earlier, *self.own)
 
 
 def fit(

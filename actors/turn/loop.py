@@ -360,9 +360,9 @@ class Turn:
         attempt, fitted = self._asked
         options, messages = self._job.options, fitted.messages
         if child is self._stepped:
-            unseen = messages[-1:] if self._answer.parts() or self._corrections else []
+            unseen = messages[-1:] if self._answer.parts() or self._corrections else ()
         else:
-            unseen = list(child.unseen(messages) or fitted.own)
+            unseen = tuple(child.unseen(messages) or fitted.own)
             asked = (m.id for m in reversed(messages) if m.id in self._queued.questions)
             child.last_seen, self._stepped = next(asked, None), child
         kind = GuardedReply if options.guard_output else Reply
