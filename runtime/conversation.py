@@ -39,6 +39,7 @@ from greenroom.actors.queue.timers import Schedule
 from greenroom.actors.queue.views import State
 from greenroom.actors.records import QueuedTurn, Requirements, Stats, Verdict
 from greenroom.actors.runs.events import Event
+from greenroom.actors.runs.log import EventLog
 from greenroom.actors.runs.run import Run
 from greenroom.actors.runs.subscribers import Unsubscribe
 from greenroom.actors.search.find import Hit, search
@@ -193,7 +194,7 @@ class Conversation(Generic[T]):
         if not isinstance(after, int | None):
             raise ArgumentError("`after` must be an event's `seq`.")
         log = await self._call(commands.Attach(optional_name(turn_id, "turn_id"), self._options))
-        return Run(log, after=-1 if after is None else after) if log else None
+        return Run(self._holding(log), after=-1 if after is None else after) if log else None
 
     def _message(
         self,
@@ -255,10 +256,15 @@ class Conversation(Generic[T]):
         return self._post(actor, command, job)
 
     def _post(self, actor: Actor, command: commands.Command, job: Job) -> Run[T]:
-        if self._lease:
-            job.log.on_end += (self._lease.hold,)
+        run: Run[T] = Run(self._holding(job.log))
         actor.post(Mail(command, job))
-        return Run(job.log)
+        return run
+
+    def _holding(self, log: EventLog) -> EventLog:
+        """An unnamed conversation stays until its runs have ended, whoever has a handle."""
+        if self._lease and not log.done:
+            log.on_end += (self._lease.hold,)
+        return log
 
     def _required(self) -> Requirements:
         if self._requirements is None:
@@ -335,7 +341,7 @@ class Conversation(Generic[T]):
             job = actor.new_job("", self._options)  # Its options, should the turn need them.
             job.log.public = False
             try:
-                return Run(await actor.call(command, job))
+                return Run(self._holding(await actor.call(command, job)))
             except Unvetted as unvetted:
                 asked = unvetted.asked
             edited = value if verdict == "approved" else None

@@ -23,6 +23,7 @@ from greenroom.actors.store import Signal
 from greenroom.providers.errors import AbortError, ArgumentError
 
 from .idle import Idle
+from .leases import Forget
 
 not_open = partial(
     AbortError, "The runtime is closed: use it inside its `with` block.", interrupted=True
@@ -67,7 +68,7 @@ class Supervisor:
         self._idle = Idle(services.limits)
         self._transient: set[Actor] = set()
         """These leave as soon as they are idle."""
-        self._unheld: set[str] = set()
+        self._unheld: dict[str, Forget] = {}
         """Unnamed conversations that have lost their last handle, but may still have tasks."""
         self._pinned: Counter[Actor] = Counter()
         self._next_short_round = -math.inf
@@ -143,18 +144,17 @@ class Supervisor:
             actor.on_signal(signal)
             self.rested(actor)
 
-    def free(self, conversation_id: str) -> None:
+    def free(self, conversation_id: str, forget: Forget) -> None:
         """Delete a conversation that nobody can find again, once no work is owed to it."""
         if self.closed:
             return
         if self.roles:
-            self._unheld.add(conversation_id)
+            self._unheld[conversation_id] = forget
             self.post(conversation_id, Mail(commands.Refresh()))
-        else:
+        elif forget():
             self._delete(self.actor(conversation_id))
 
     def _delete(self, actor: Actor) -> None:
-        self._unheld.discard(actor.id)
         self._transient.add(actor)
         actor.post(Mail(commands.Delete()))
 
@@ -220,7 +220,7 @@ class Supervisor:
             self._check_on_parked()
         if not actor.idle or actor in self._pinned or self.actors.get(actor.id) is not actor:
             return
-        if actor.id in self._unheld and not actor.has_tasks:
+        if actor.id in self._unheld and not actor.has_tasks and self._unheld.pop(actor.id)():
             self._delete(self.actor(actor.id))
             return
         limits = self.services.limits

@@ -336,6 +336,27 @@ async def test_an_unnamed_conversation_is_freed_only_after_its_delivery(autojump
         assert (chat.texts, await ai.list_conversations(), ai.inspect()) == (["a"], [], [])
 
 
+async def test_a_new_handle_keeps_an_unnamed_conversation_that_had_lost_its_last(autojump_clock):
+    model = Scripted(Call("refund", {}), "Done.", "Again.")
+    async with runtime(None, model, Assistant("bot", tools=[refund])) as ai:
+        ai.conversation(assistant="bot").send("a")
+        await trio.sleep(1)
+        gc.collect()
+        await trio.sleep(1)
+        [call] = await ai.pending_inputs()
+
+        chat = ai.conversation(call.conversation_id)
+        assert await (await chat.approve(call.call_id)).text() == "Done."
+        await trio.sleep(100)
+        assert await chat.send("b").text() == "Again."
+        assert [m.text for m in await chat.transcript()] == ["a", "Done.", "b", "Again."]
+
+        del chat
+        gc.collect()
+        await trio.sleep(100)
+        assert (await ai.list_conversations(), ai.inspect()) == ([], [])
+
+
 async def test_one_that_fails_for_a_day_does_not_take_the_next_with_it(autojump_clock):
     posts = []
 
