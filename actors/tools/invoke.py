@@ -169,21 +169,15 @@ async def invoke(
             raise Deferred(shown, waits=False)
         return await _execute(call, arguments, outside, thread)
 
-    async def through(depth: int, call: Call) -> object:
-        async def proceed(changed: Call | None = None, /) -> JSON:
-            return as_json(await through(depth + 1, changed or call), what, limits, files=[])
-
-        return await (layers[depth](call, proceed) if depth < len(layers) else run(call))
-
     try:
         with live(ctx, limits), clock:
             first = Call(tool, args, ctx)
             unused = [tool.arguments(first.args)]
             try:
-                result = await through(0, first)
+                result = await _through(layers, run, first, what, limits)
             except* Edited as edits:
                 edited = cast(Edited, first_exception(edits)).edited
-                result = await through(0, Call(tool, edited, ctx))
+                result = await _through(layers, run, Call(tool, edited, ctx), what, limits)
             return *await split_result(result, what, ctx.call_id, limits), None
     except BaseException as error:
         if isinstance(error, _NOT_THE_TOOLS):
@@ -198,6 +192,20 @@ async def invoke(
         return None, (), f"{tool.name} did not run: the server was too busy. Call it again."
     late = f"{tool.name} gave no result within its timeout of {tool.timeout:g} s."
     return None, (), f"{late} Whether it took effect is unknown."
+
+
+async def _through(
+    layers: Sequence[Middleware],
+    run: Callable[[Call], Awaitable[object]],
+    call: Call,
+    what: str,
+    limits: Limits,
+) -> object:
+    async def proceed(changed: Call | None = None, /) -> JSON:
+        result = await _through(layers[1:], run, changed or call, what, limits)
+        return as_json(result, what, limits, files=[])
+
+    return await (layers[0](call, proceed) if layers else run(call))
 
 
 def _is_as_approved(

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 import msgspec
+from attrs import define
 
 from greenroom.providers.data import (
     COLLECTIONS,
@@ -33,33 +34,8 @@ def as_json(value: object, what: str, limits: Limits, files: list[File] | None =
     the refusal of a huge value costs no more than the limit. Given a list of `files`, each `File`
     stays in its place and is added to that list.
     """
-    least = 0
-
-    def walk(value: Any, nesting: int) -> JSON:
-        nonlocal least
-        least += len(value) + 1 if isinstance(value, _SIZED) else 1
-        if least > limits.tool_result_bytes + 1:
-            limits.check("tool_result_bytes", least, what)
-        if is_plain(value):
-            return value
-        if isinstance(value, _SCALARS):
-            return freeze(value, what)
-        if not isinstance(value, COLLECTIONS):
-            if files is not None and isinstance(value, File):
-                files.append(value)
-                return value
-            return walk(_to_builtins(value), nesting)
-        if nesting < 1:
-            raise LimitError(f"{what} is nested too deeply: flatten it, or raise Limits.nesting.")
-        if isinstance(value, SEQUENCES):
-            return FrozenList([walk(item, nesting - 1) for item in value])
-        if not all(type(key) is str for key in value):
-            keys = _to_builtins(dict.fromkeys(value))
-            value = dict(zip(keys, value.values(), strict=True))
-        return FrozenDict({walk(key, 0): walk(item, nesting - 1) for key, item in value.items()})
-
     try:
-        data = walk(value, limits.nesting)
+        data = _Walk(what, limits, files).over(value, limits.nesting)
         if files:  # Its size is checked once they are taken out.
             return data
         encoded = data.encode() if isinstance(data, str) else msgspec.json.encode(data)
@@ -70,6 +46,38 @@ def as_json(value: object, what: str, limits: Limits, files: list[File] | None =
         raise ArgumentError(f"{what} cannot be made JSON data ({reason}).") from error
     limits.check("tool_result_bytes", len(encoded), what)
     return data
+
+
+@define
+class _Walk:
+    what: str
+    limits: Limits
+    files: list[File] | None
+    least: int = 0
+    """The fewest bytes that what it has seen so far can take."""
+
+    def over(self, value: Any, nesting: int) -> JSON:
+        self.least += len(value) + 1 if isinstance(value, _SIZED) else 1
+        if self.least > self.limits.tool_result_bytes + 1:
+            self.limits.check("tool_result_bytes", self.least, self.what)
+        if is_plain(value):
+            return value
+        if isinstance(value, _SCALARS):
+            return freeze(value, self.what)
+        if not isinstance(value, COLLECTIONS):
+            if self.files is not None and isinstance(value, File):
+                self.files.append(value)
+                return value
+            return self.over(_to_builtins(value), nesting)
+        if nesting < 1:
+            advice = "flatten it, or raise Limits.nesting"
+            raise LimitError(f"{self.what} is nested too deeply: {advice}.")
+        if isinstance(value, SEQUENCES):
+            return FrozenList([self.over(item, nesting - 1) for item in value])
+        if not all(type(key) is str for key in value):
+            keys = _to_builtins(dict.fromkeys(value))
+            value = dict(zip(keys, value.values(), strict=True))
+        return FrozenDict({self.over(k, 0): self.over(v, nesting - 1) for k, v in value.items()})
 
 
 class _NotJSON(TypeError):
