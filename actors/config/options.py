@@ -26,6 +26,7 @@ from ..inputs.checks import (
 from ..portal import Portal
 from ..prompt.prepare import Prompt
 from ..prompt.render import FormatContext, format_context
+from ..records import as_metadata
 from ..tools.invoke import Call, Middleware
 from ..tools.structured import Output
 from ..tools.tool import Tool, ToolSource, as_tool
@@ -219,11 +220,12 @@ def checked_options(environment: Environment, given: Mapping[str, Any]) -> Optio
     local_only = None if get("local_only") is None else bool(get("local_only"))
     routed = route(environment.providers, get("provider"), get("model"), bool(local_only))
     seed: Iterable[Input] | None = get("messages")
+    metadata = checked_data(get("metadata"), "`metadata`", limits)
     return Options(
         handle=Binding(
             user_id=optional_name(get("user_id"), "user_id"),
             account=optional_name(get("account"), "account"),
-            metadata=checked_data(get("metadata"), "`metadata`", limits),
+            metadata=None if metadata is None else as_metadata(metadata),
             assistant=optional_name(get("assistant"), "assistant"),
             local_only=local_only,
             session_id=optional_name(get("session_id"), "session_id"),

@@ -30,6 +30,9 @@ def is_news(before: Record, queue: Sequence[QueuedTurn], entries: Iterable[Entry
     for turn in queue:
         if (old := asked.get(turn.turn_id)) is None:
             return True
-        if turn.pending and any(not call.verdict and call not in old for call in turn.pending):
+        if turn.pending is old:
+            continue
+        known = {call.call_id: call for call in old}
+        if any(not call.verdict and call != known.get(call.call_id) for call in turn.pending):
             return True
     return any(entry.kind == "added" for entry in entries)
