@@ -1,6 +1,6 @@
 """The systems and the workloads. A cell is one system under one workload."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 SLACK = 1.25
 """Streams are on time while the p99 of a turn's time is within this many times the ideal."""
@@ -60,6 +60,10 @@ def _baseline(title, beside, as_shipped=False, **options):
 SYSTEMS = {
     "service": _service("every delta", "ours:service", 1500),
     "service-updates": _service("`updates(every=1)`", "ours:service", 1500, every=1),
+    "service-tuned": replace(
+        _service("`updates(every=1)`, collector tuned", "ours:service", 1500, every=1, tuned=True),
+        optional=True,
+    ),
     "serve": _service("`greenroom serve`", "remote:serve", 750),
     "channel": _service("a Telegram bot", "remote:channel", 1000),
     "greenroom": System("Greenroom", "ours:in_loop", "trio"),

@@ -1,5 +1,6 @@
 """Greenroom under the benchmark."""
 
+import gc
 import importlib
 import math
 from contextlib import asynccontextmanager
@@ -47,7 +48,7 @@ async def _updates(run, read, every):
 
 
 @asynccontextmanager
-async def service(setting, every=None):
+async def service(setting, every=None, tuned=False):
     async def seed(id, messages):
         await ai.conversation(id, assistant="shop").reset(messages)
 
@@ -56,6 +57,9 @@ async def service(setting, every=None):
         return _updates(run, read, every) if every else _every_delta(run, read)
 
     async with open_service(setting) as ai:
+        if tuned:  # As the manual advises an application that owns its process.
+            gc.freeze()
+            gc.set_threshold(10_000)
         await shop.give_pasts(setting, seed)
         yield turn
 
