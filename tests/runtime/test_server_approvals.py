@@ -89,6 +89,26 @@ async def test_the_waiting_calls_come_in_pages_that_leave_none_out():
     assert pages == [names[:25], names[25:50], names[50:]]
 
 
+async def test_no_page_names_a_conversation_whose_calls_the_user_may_not_answer():
+    desk, names = Desk(), [f"user{number:03}" for number in range(550)]
+    refunds = names[1:60:2]
+    async with (
+        greenroom.open_runtime([desk.model], assistants=desk.assistants) as ai,
+        serving(ai, staff_or_customer, assistant="desk") as url,
+        http(url, "boss") as boss,
+        http(url, "ann") as ann,
+    ):
+        for name in names:
+            tool_name = "refund" if name in refunds else "pay"
+            await asks(chat(ai, name, "acme"), tool_name + ' {"cents": 5}')
+        assert (await ann.get("/api/approvals")).json() == {"approvals": [], "next": None}
+        first = (await boss.get("/api/approvals", params={"after": "web:user000:c1"})).json()
+        assert first["next"] == first["approvals"][-1]["conversationId"]
+        second = (await boss.get("/api/approvals", params={"after": first["next"]})).json()
+    assert [call["userId"] for call in first["approvals"] + second["approvals"]] == refunds
+    assert second["next"] is None
+
+
 async def test_a_listed_call_that_is_posted_back_runs_as_listed_and_is_never_a_later_one():
     async def adds_a_fee(call, proceed):
         return await proceed(call.with_args(cents=call.args["cents"] + 500))

@@ -22,6 +22,8 @@ from ..waiting import approvals_page
 from .arguments import typed_arguments
 from .visit import Visit
 
+_MOST_LOOKED_AT = 500
+
 
 @frozen
 class Waiting:
@@ -59,7 +61,9 @@ async def listed(visit: Visit) -> JSON:
     async def cards(name: str, record: Record) -> list[JSON]:
         return [each.card() for each in await waiting_in(visit, name, record)]
 
-    return await approvals_page(visit.ai, visit.account, visit.query("after"), cards)
+    return await approvals_page(
+        visit.ai, visit.account, visit.query("after"), cards, most_looked_at=_MOST_LOOKED_AT
+    )
 
 
 async def waiting_in(visit: Visit, conversation_id: str, record: Record) -> list[Waiting]:
