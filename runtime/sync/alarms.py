@@ -43,11 +43,11 @@ class Alarms(trio.abc.Instrument):
 class Sleeper:
     """A thread, as one of `wakers`. It may be woken before it has gone to sleep."""
 
-    __slots__ = ("_alarms", "_asleep", "_lock", "_woken_at", "wakers")
+    __slots__ = ("_alarms", "_lock", "_will_ring", "_woken_at", "wakers")
 
     def __init__(self, wakers: Wakers, alarms: Alarms) -> None:
         self.wakers, self._alarms = wakers, alarms
-        self._asleep, self._woken_at = False, math.inf
+        self._will_ring, self._woken_at = False, math.inf
         self._lock = threading.Lock()  # A `threading.Event` would cost more.
         self._lock.acquire()
         wakers.append(self)
@@ -56,16 +56,17 @@ class Sleeper:
         self._alarms.due.append(self)
 
     def wake(self) -> bool:
-        """True if the thread has yet to ring."""
+        """True if the thread can be counted on to ring."""
         self._woken_at = time.monotonic()
         self._lock.release()
-        return self._asleep
+        return self._will_ring
 
     def sleep(self, seconds: float) -> bool:
         """False if the time ran out first."""
         try:
-            self._asleep = True
+            # Signal handlers run in the main thread's sleep, and may wait for the other threads.
+            self._will_ring = threading.get_ident() != threading.main_thread().ident
             return self._lock.acquire(True, -1 if seconds == math.inf else seconds)
         finally:
-            self._asleep = False
+            self._will_ring = False
             self._alarms.ring(for_all=time.monotonic() - self._woken_at > _SLOW)

@@ -8,10 +8,11 @@ import asyncio
 import contextvars
 import inspect
 import itertools
+import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -504,6 +505,40 @@ def test_a_thread_that_is_busy_with_an_event_keeps_no_other_reader_waiting():
             turns.release()
             in_step.wait()
         assert {text.result(30) for text in texts} == {"The end."}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no signal for one thread.")
+def test_a_signal_handler_that_takes_long_keeps_no_other_reader_waiting():
+    handling, woken = threading.Event(), []
+
+    class Model(Scripted):
+        async def step(self, step):
+            await trio.to_thread.run_sync(handling.wait, 30)
+            step.text("Hello")
+            await trio.sleep_forever()
+
+    def first_words():
+        return next(event.text for event in run if event.type == "text-delta")
+
+    def handler(*_):
+        handling.set()
+        woken.append(not wait([other], timeout=2).not_done)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with (
+            ThreadPoolExecutor() as pool,
+            greenroom.sync.open_runtime([Model()], limits=greenroom.Limits(drain=0)) as ai,
+        ):
+            run = ai.conversation().send("Hi")
+            other = pool.submit(first_words)
+            time.sleep(0.2)  # The last to go to sleep is the first to be woken.
+            main = threading.get_ident()
+            threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGUSR1)).start()
+            assert first_words() == "Hello"
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert woken == [True]
 
 
 def test_a_runtime_for_the_wrong_kind_of_program_is_refused_with_the_way_out():
