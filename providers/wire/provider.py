@@ -258,7 +258,7 @@ class WireProvider(Provider, Generic[Encoded]):
         return self._address, digest, function
 
     def open_session(self, setup: Setup) -> AbstractAsyncContextManager[Session]:
-        overridden = getattr(self.step, "__func__", None) is not WireProvider.step
+        overridden = getattr(self.step, "__func__", None) is not _OWN_STEP
         return nullcontext(ThroughStep(self, _Session(self)) if overridden else _Session(self))
 
     async def step(self, step: Step) -> None:
@@ -365,6 +365,10 @@ class WireProvider(Provider, Generic[Encoded]):
     def _secrets(self, headers: Sequence[tuple[bytes, bytes]]) -> list[str]:
         key = self.api_key if isinstance(self.api_key, str) else ""
         return auth.secrets_in(self.url, [*headers, (b"key", key.encode())])
+
+
+_OWN_STEP = WireProvider.step
+"""As it is defined here, since instrumentation may replace it on the class itself."""
 
 
 class _Session(Generic[Encoded]):

@@ -12,7 +12,7 @@ import trio
 from attrs import evolve
 
 import greenroom
-from greenroom.providers import Anthropic, OpenAIChat, OpenAIResponses, Usage
+from greenroom.providers import Anthropic, OpenAIChat, OpenAIResponses, Usage, WireProvider
 from greenroom.providers.errors import ArgumentError, LimitError
 from greenroom.providers.limits import Limits
 from greenroom.providers.messages import FilePart, Message
@@ -114,6 +114,19 @@ async def test_an_override_of_step_is_called_and_can_carry_on(server):
         assert await convo.send("My card?").text() == "[blocked]"
         assert await convo.send("Hello").text() == "Hello"
     assert len(server.requests) == 1
+
+
+async def test_a_wrapper_on_the_base_class_sees_every_step(server, monkeypatch):
+    seen, unwrapped = [], WireProvider.step
+
+    async def wrapper(self, step):
+        seen.append(step.messages[-1].text)
+        await unwrapped(self, step)
+
+    monkeypatch.setattr(WireProvider, "step", wrapper)
+    async with greenroom.open_runtime([OpenAIChat("m", base_url=server.url)]) as ai:
+        await ai.chat("Hello").text()
+    assert seen == ["Hello"]
 
 
 def test_health_is_shared_by_url_and_key_and_holds_no_key():
