@@ -16,7 +16,7 @@ _SELDOM = 10_000
 
 
 class Collector:
-    """Make it before the user's module is loaded: a third threshold that is set there stands."""
+    """Make it before the user's module is loaded: a change to the third threshold stands."""
 
     def __init__(self) -> None:
         self._usual = self._threshold = gc.get_threshold()[2]
