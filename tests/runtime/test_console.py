@@ -227,6 +227,14 @@ async def test_every_waiting_call_and_conversation_is_on_one_page_of_its_list():
             assert sorted(each["userId"] for page in pages for each in page[screen]) == names
 
 
+async def test_a_page_names_no_conversation_to_one_who_may_not_read_it():
+    desk = Desk()
+    async with at_desk(desk, "accountant") as (ai, client):
+        for number in range(510):
+            await asks(chat(ai, f"user{number:03}"), 'pay {"cents": 5}')
+        assert await get(client, "approvals") == {"approvals": [], "next": None}
+
+
 async def test_taking_over_replying_and_handing_back_need_the_version_that_was_seen():
     desk = Desk()
     async with at_desk(desk) as (ai, root), http(root.url, "sam") as sam:

@@ -4,6 +4,8 @@ A call whose tool has a `by` is answered by whomever that accepts, and no right 
 other waits for its sender, in whose place the right `approve` lets someone answer.
 """
 
+import math
+
 from attrs import frozen
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -61,9 +63,8 @@ async def listed(visit: Visit) -> JSON:
     async def cards(name: str, record: Record) -> list[JSON]:
         return [each.card() for each in await waiting_in(visit, name, record)]
 
-    return await approvals_page(
-        visit.ai, visit.account, visit.query("after"), cards, most_looked_at=_MOST_LOOKED_AT
-    )
+    after, most = visit.query("after"), _MOST_LOOKED_AT if visit.may("read") else math.inf
+    return await approvals_page(visit.ai, visit.account, after, cards, most_looked_at=most)
 
 
 async def waiting_in(visit: Visit, conversation_id: str, record: Record) -> list[Waiting]:
