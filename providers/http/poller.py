@@ -69,7 +69,7 @@ class Poller:
                 await trio.lowlevel.wait_readable(source)
             return
         waiter = _Waiter(self, source.fileno(), reader, _pace_within(pace))
-        self._watch(waiter)
+        self._watch(waiter.fileno, waiter.pace)
         self._waiters[waiter.fileno] = waiter
         await trio.lowlevel.wait_task_rescheduled(waiter)
         if waiter.error:
@@ -148,16 +148,16 @@ class Poller:
                 except Exception as error:
                     self._wake(waiter, error)
 
-    def _watch(self, waiter: _Waiter) -> None:
+    def _watch(self, fileno: int, pace: float) -> None:
         # Of a slow stream it is news that counts, and not whether something is still unread.
-        news_only = select.EPOLLET if waiter.pace == _SLOW else 0
-        self._watchers[waiter.pace].register(waiter.fileno, select.EPOLLIN | news_only)
+        news_only = select.EPOLLET if pace == _SLOW else 0
+        self._watchers[pace].register(fileno, select.EPOLLIN | news_only)
 
     def _keep_to(self, pace: float, waiter: _Waiter) -> None:
         if pace != waiter.pace:
+            self._watch(waiter.fileno, pace)  # First, since the kernel may refuse.
             self._watchers[waiter.pace].unregister(waiter.fileno)
             waiter.pace = pace
-            self._watch(waiter)
         elif pace == _SLOW:  # What the read left, such as a hang-up, must be news again.
             self._watchers[pace].modify(waiter.fileno, select.EPOLLIN | select.EPOLLET)
 
