@@ -1,8 +1,15 @@
 """What `greenroom serve` does to the garbage collector, as a module that it serves sees it."""
 
+import gc
 import json
 
+import pytest
+
 from tests.serving import chunks, http, says, serve_command
+
+pytestmark = pytest.mark.skipif(
+    not gc.get_threshold()[2], reason="An incremental collector makes no full collections."
+)
 
 APP = """
 import collections, gc, json, sys
