@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import time
 import traceback
@@ -49,9 +50,10 @@ class Watched(Store):
 
 
 def unfenced(connection):
-    """A writer that has fallen behind wins anyway."""
+    """Each writer stalls, so that others get ahead of it, and then it wins anyway."""
 
     async def commit(change, real=connection.commit):
+        await trio.sleep(random.uniform(0, 0.05))
         if now := await connection.load(change.conversation_id, 0):
             end = now.record.next_position + len(change.append)
             record = evolve(change.record, next_position=end)

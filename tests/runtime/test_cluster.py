@@ -35,8 +35,13 @@ def test_nodes_lose_nothing_to_kills_pauses_cuts_and_a_database_crash():
 
 
 def test_the_checker_notices_when_writes_are_not_fenced():
-    result = cluster("kills --break unfenced --faults 0 --turns 30 --conversations 5 --patience 5")
-    assert result["violations"]["writes by a replaced owner"]
+    result = cluster("kills --break unfenced --faults 0 --turns 400 --conversations 10")
+    assert result["violations"].keys() >= {
+        "writes by a replaced owner",
+        "overlapping turns",
+        "accepted messages lost",
+        "finished answers lost",
+    }
 
 
 @pytest.mark.parametrize("store", ["", "--postgres"])
