@@ -1,5 +1,7 @@
 """A model's stream is read as often as its readers want it. The clock here moves only by jumps."""
 
+import errno
+import select
 import threading
 from contextlib import asynccontextmanager
 
@@ -122,6 +124,41 @@ async def test_a_hang_up_right_after_words_ends_a_slow_readers_step(mock_clock):
             mock_clock.rate = 1
             with trio.fail_after(30):  # Long before `stall_timeout`.
                 assert await run.text() == "whole"
+
+
+async def test_a_change_of_pace_that_the_kernel_refuses_fails_only_that_turn(monkeypatch):
+    refusals = []
+
+    class Crowded:
+        """An epoll that is at `max_user_watches` once for each of `refusals`."""
+
+        def __init__(self, real=select.epoll):
+            self.real = real()
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def register(self, fileno, events):
+            if refusals:
+                raise refusals.pop()
+            self.real.register(fileno, events)
+
+    monkeypatch.setattr(select, "epoll", Crowded)
+    middle, end = Gate(), Gate()
+    with ModelServer(says("a", middle, "b", end, "c"), says("whole")) as server:
+        async with greenroom.open_runtime([OpenAIChat("m", base_url=server.url)]) as ai:
+            run = ai.conversation("c").send("Hi")
+            assert await anext(run.updates(every=1)) == "a"
+            await trio.testing.wait_all_tasks_blocked()
+            run.on(lambda event: None)  # So the next read changes the pace.
+            refusals.append(OSError(errno.ENOSPC, "No space left on device"))
+            middle.set()
+            try:
+                with pytest.raises(greenroom.ProviderError, match="OSError"):
+                    await run.text()
+            finally:
+                end.set()
+            assert await ai.conversation("c").send("Again").text() == "whole"
 
 
 @pytest.mark.parametrize("reader", ["for", "batches", "on", "conversation", "runtime", "states"])
